@@ -1,0 +1,1 @@
+"""The layers, a file for each family. Import them from `maskedlayers`."""

@@ -1,0 +1,156 @@
+"""Stacks of layers that pass the mask along."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+from maskedlayers.cache import KVCache, cache_step
+from maskedlayers.checks import check_features, check_values
+from maskedlayers.layers.base import MaskedLayer
+from maskedlayers.layers.routing import check_layer, ends_time, output_mask, run_layer
+from maskedlayers.layout import zero_padding
+from maskedlayers.masks import as_mask, check_mask
+
+
+class MaskedSequential(MaskedLayer, nn.Sequential):
+    """An `nn.Sequential` that gives each layer its mask.
+
+    It takes any `MaskedLayer`, torch's per-token modules as they are, and anything after a pool.
+    Other modules could let the padding in, and are refused.
+
+    >>> import torch
+    >>> from maskedlayers import EncoderBlock, MaskedMeanPool
+    >>> model = MaskedSequential(nn.Linear(3, 8), EncoderBlock(8, 2), MaskedMeanPool())
+    >>> model(torch.randn(2, 5, 3)).shape, model[:2](torch.randn(2, 5, 3)).shape
+    (torch.Size([2, 8]), torch.Size([2, 5, 8]))
+    """
+
+    def __init__(self, *layers: nn.Module | OrderedDict[str, nn.Module]) -> None:
+        super().__init__(*layers)  # type: ignore[arg-type]
+
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, *, cache: KVCache | None = None
+    ) -> Tensor:
+        mask = as_mask(mask, x)
+        if len(self) == 0:
+            return zero_padding(x, mask)
+        pooled = False
+        with cache_step(cache, whole=True):
+            for layer in self:
+                if pooled:
+                    x = layer(x)
+                else:
+                    x = run_layer(layer, x, mask, cache)
+                    mask, pooled = output_mask(layer, mask), ends_time(layer)
+        return x
+
+    def output_mask(self, mask: Tensor) -> Tensor:
+        """The mask after the last layer, or the one that the pool sees."""
+        mask = check_mask(mask)
+        for layer in self:
+            if ends_time(layer):
+                return output_mask(layer, mask)
+            mask = output_mask(layer, mask)
+        return mask
+
+    @property
+    def ends_time(self) -> bool:
+        return any(ends_time(layer) for layer in self)
+
+    # nn.Sequential's editing methods, with the result checked before anything changes.
+
+    def _check(self, layers: Iterable[Any]) -> None:
+        for layer in layers:
+            check_layer(layer)
+            if ends_time(layer):
+                return
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        self._check({**self._modules, name: module}.values())
+        super().add_module(name, module)
+
+    def append(self, module: nn.Module) -> Self:
+        key = len(self)
+        while str(key) in self._modules:  # A slice keeps its keys; nn.Sequential would overwrite.
+            key += 1
+        self.add_module(str(key), module)
+        return self
+
+    def extend(self, sequential: Iterable[nn.Module]) -> Self:
+        layers = list(sequential)
+        self._check([*self, *layers])
+        return super().extend(layers)
+
+    def insert(self, index: int, module: nn.Module) -> Self:
+        layers = list(self)
+        layers.insert(index, module)
+        self._check(layers)
+        self._modules = {str(i): layer for i, layer in enumerate(layers)}
+        return self
+
+    def __setitem__(self, index: int, module: nn.Module) -> None:
+        self.add_module(list(self._modules)[index], module)
+
+    def __delitem__(self, index: slice | int) -> None:
+        layers = list(self)
+        del layers[index]
+        self._check(layers)
+        super().__delitem__(index)
+
+    def __getitem__(self, index: slice | int) -> Any:
+        if not isinstance(index, slice):
+            return super().__getitem__(index)
+        layers: Any = OrderedDict(list(self._modules.items())[index])
+        pooled = any(ends_time(layer) for layer in list(self)[: index.indices(len(self))[0]])
+        return nn.Sequential(layers) if pooled else MaskedSequential(layers)
+
+    def __add__(self, other: nn.Sequential) -> "MaskedSequential":
+        return MaskedSequential(*_layers_of(self), *_layers_of(other))
+
+    def __radd__(self, other: nn.Sequential) -> "MaskedSequential":
+        return MaskedSequential(*_layers_of(other), *_layers_of(self))
+
+    def __iadd__(self, other: nn.Sequential) -> Self:
+        return self.extend(_layers_of(other))
+
+    def __mul__(self, times: int) -> "MaskedSequential":
+        return MaskedSequential(*_layers_of(self) * times)
+
+
+class Residual(MaskedSequential):
+    """`x + layers(x)`, for layers that keep the shape and the mask.
+
+    >>> import torch
+    >>> Residual(nn.ReLU())(torch.tensor([[[1.0], [9.0]]]), torch.tensor([[1, 0]])).flatten()
+    tensor([2., 0.])
+    """
+
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, *, cache: KVCache | None = None
+    ) -> Tensor:
+        check_features(x)
+        mask = as_mask(mask, x)
+        with cache_step(cache, whole=False):
+            branch = super().forward(x, mask, cache=cache)
+            fix = "Keep the width and the length: use stride 1 and 'same' or 'causal' padding."
+            if branch.shape != x.shape:
+                raise ValueError(
+                    f"Residual cannot add shape {tuple(branch.shape)} to {tuple(x.shape)}. {fix}"
+                )
+            if (after := super().output_mask(mask)) is not mask:
+                mask = check_values(mask, after == mask, f"Residual's layers move tokens. {fix}")
+            return zero_padding(x + branch, mask)
+
+    def _check(self, layers: Iterable[Any]) -> None:
+        for layer in layers:
+            check_layer(layer)
+            if ends_time(layer):
+                raise TypeError(f"{type(layer).__name__} ends the time axis: put it after Residual")
+
+
+def _layers_of(stack: nn.Sequential) -> list[nn.Module]:
+    """What `+` and `*` join. A stack that does more than run its layers stays in one piece."""
+    plain = type(stack).forward in (MaskedSequential.forward, nn.Sequential.forward)
+    return list(stack) if plain else [stack]

@@ -1,0 +1,86 @@
+"""Convolution over each row's real tokens."""
+
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from maskedlayers.checks import check_features, check_sizes
+from maskedlayers.layers.base import MaskedLayer
+from maskedlayers.layout import close_up, reopen, zero_padding
+from maskedlayers.masks import as_mask, check_mask
+
+
+class MaskedConv1d(MaskedLayer, nn.Conv1d):
+    """`nn.Conv1d`, with its arguments and `state_dict`, on each row alone. Channels are last.
+
+    `padding` may also be "causal", which pads on the left only. If the length is kept, outputs stay
+    in their tokens' slots. Otherwise rows come out right-padded, as `output_mask` tells; a row that
+    is empty, or too short for the kernel, comes out empty.
+
+    >>> conv = MaskedConv1d(4, 8, 3, stride=2)
+    >>> mask = torch.tensor([[1, 1, 1, 1, 1], [0, 0, 1, 1, 1]])
+    >>> conv(torch.randn(2, 5, 4), mask).shape, conv.output_mask(mask).int().tolist()
+    (torch.Size([2, 2, 8]), [[1, 1], [1, 0]])
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | tuple[int],
+        stride: int | tuple[int] = 1,
+        padding: int | tuple[int] | Literal["same", "valid", "causal"] = 0,
+        dilation: int | tuple[int] = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: Literal["zeros"] = "zeros",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if padding_mode != "zeros":
+            raise ValueError(f"padding_mode={padding_mode!r} is not supported: use 'zeros'")
+        if isinstance(padding, str) and padding not in ("same", "valid", "causal"):
+            raise ValueError(
+                f"padding must be a number, 'same', 'valid' or 'causal', got {padding!r}"
+            )
+        shape = (in_channels, out_channels, kernel_size, stride)
+        torch_padding = 0 if padding == "causal" else padding
+        super().__init__(*shape, torch_padding, dilation, groups, bias, "zeros", device, dtype)
+        check_sizes(kernel_size=self.kernel_size[0], stride=self.stride[0])
+        check_sizes(dilation=self.dilation[0])
+
+        self._reach = reach = self.dilation[0] * (self.kernel_size[0] - 1)
+        if isinstance(padding, str):
+            self.padding = padding
+            sides = {"same": (reach // 2, reach - reach // 2), "causal": (reach, 0)}
+            self._sides = sides.get(padding, (0, 0))
+        else:
+            self._sides = (int(self.padding[0]), int(self.padding[0]))
+            check_sizes(0, padding=self._sides[0])
+        self._keeps_length = self.stride[0] == 1 and sum(self._sides) == reach
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        check_features(x, self.in_channels)
+        mask = as_mask(mask, x)
+        left, right = self._sides
+        # A batch too narrow for the kernel would make conv1d raise: widen it, and trim the output.
+        short = self._reach + 1 - (left + x.shape[1] + right)
+        rows = F.pad(close_up(x, mask), (0, 0, left, right + torch.sym_max(short, 0)))
+        out = F.conv1d(rows.mT, self.weight, self.bias, self.stride, 0, self.dilation, self.groups)
+        if self._keeps_length:
+            return reopen(out.mT[:, : x.shape[1]], mask)
+        mask = self.output_mask(mask)
+        return zero_padding(out.mT[:, : mask.shape[1]], mask)
+
+    def output_mask(self, mask: Tensor) -> Tensor:
+        mask = check_mask(mask)
+        if self._keeps_length:
+            return mask
+        # An output is real if its window starts early enough to end inside the padded row.
+        slack = sum(self._sides) - self._reach
+        end = torch.sym_max(mask.shape[1] + slack, 0)
+        starts = torch.arange(0, end, self.stride[0], device=mask.device)
+        lengths = mask.sum(1, keepdim=True)
+        return (starts < lengths + slack) & (lengths > 0)

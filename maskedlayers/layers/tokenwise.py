@@ -1,0 +1,139 @@
+"""Layers that treat each token alone, and so can skip the padding's work."""
+
+import torch
+from torch import Tensor, nn
+
+from maskedlayers.cache import KVCache
+from maskedlayers.checks import check_features, check_sizes, check_tokens, describe
+from maskedlayers.layers.base import MaskedLayer
+from maskedlayers.layers.routing import refuse_mixing
+from maskedlayers.layout import Layout
+
+
+class Tokenwise(MaskedLayer):
+    """Apply a module that treats each token alone. It is given (tokens, dim), or ids (tokens,).
+
+    >>> Tokenwise(nn.Sigmoid())(torch.zeros(1, 2, 1), torch.tensor([[1, 0]])).flatten()
+    tensor([0.5000, 0.0000])
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"Tokenwise wraps an nn.Module instance, got {module!r}")
+        refuse_mixing(module)
+        self.module = module
+
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, *, cache: KVCache | None = None
+    ) -> Tensor:
+        layout = Layout(x, mask)
+        if x.is_floating_point():
+            check_features(x, getattr(self.module, "in_features", None) or None)
+        else:
+            check_tokens(x)
+        tokens = layout.pack(x)
+        if layout.real is not None and x.is_floating_point():
+            tokens = torch.where(layout.real[:, None], tokens, _stand_in(tokens, layout.real))
+        elif layout.index is None:
+            tokens = tokens.clone(memory_format=torch.contiguous_format)  # It may work in place.
+        out = self.module(tokens)
+        if not isinstance(out, Tensor) or out.shape[:1] != tokens.shape[:1]:
+            raise ValueError(
+                f"Tokenwise gave its module {describe(tokens)} and got back {describe(out)}. "
+                "The module must return one tensor, with one entry for each token."
+            )
+        return layout.unpack(out)
+
+
+def _stand_in(tokens: Tensor, real: Tensor) -> Tensor:
+    """A token for the static path to compute in place of padding: the first real one, if any.
+
+    Zeros will not do, as a module such as `x / x.norm()` has no finite gradient there.
+    """
+    spare = torch.linspace(0.25, 0.75, tokens.shape[1], device=tokens.device).to(tokens.dtype)
+    first = torch.cat([real, real.new_ones(1)]).int().argmax(0, keepdim=True)
+    return torch.cat([tokens.detach(), spare[None]]).index_select(0, first)
+
+
+class FeedForward(MaskedLayer):
+    """`down_proj(activation(up_proj(x)))`, by default with GELU and a hidden size of 4 * dim.
+
+    `dropout` applies to the hidden layer.
+
+    >>> FeedForward(8)(torch.randn(2, 5, 8)).shape
+    torch.Size([2, 5, 8])
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        hidden_dim: int | None = None,
+        activation: nn.Module | None = None,
+        dropout: float = 0.0,
+        bias: bool = True,
+    ) -> None:
+        super().__init__()
+        hidden_dim = 4 * dim if hidden_dim is None else hidden_dim
+        check_sizes(dim=dim, hidden_dim=hidden_dim)
+        self.dim = dim
+        self.up_proj = nn.Linear(dim, hidden_dim, bias=bias)
+        self.activation = _checked_activation(activation, nn.GELU())
+        self.dropout = nn.Dropout(dropout)
+        self.down_proj = nn.Linear(hidden_dim, dim, bias=bias)
+
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, *, cache: KVCache | None = None
+    ) -> Tensor:
+        check_features(x, self.dim)
+        layout = Layout(x, mask)
+        hidden = self.activation(self.up_proj(layout.pack(x)))
+        return layout.unpack(self.down_proj(self.dropout(hidden)))
+
+
+class GatedFeedForward(MaskedLayer):
+    """`down_proj(activation(gate_proj(x)) * up_proj(x))`: by default Llama's SwiGLU, with no bias.
+
+    The default hidden size, 8 * dim // 3, gives about as many parameters as `FeedForward`.
+
+    >>> GatedFeedForward(6).up_proj
+    Linear(in_features=6, out_features=16, bias=False)
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        hidden_dim: int | None = None,
+        activation: nn.Module | None = None,
+        dropout: float = 0.0,
+        bias: bool = False,
+    ) -> None:
+        super().__init__()
+        hidden_dim = 8 * dim // 3 if hidden_dim is None else hidden_dim
+        check_sizes(dim=dim, hidden_dim=hidden_dim)
+        self.dim = dim
+        self.gate_proj = nn.Linear(dim, hidden_dim, bias=bias)
+        self.up_proj = nn.Linear(dim, hidden_dim, bias=bias)
+        self.activation = _checked_activation(activation, nn.SiLU())
+        self.dropout = nn.Dropout(dropout)
+        self.down_proj = nn.Linear(hidden_dim, dim, bias=bias)
+
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, *, cache: KVCache | None = None
+    ) -> Tensor:
+        check_features(x, self.dim)
+        layout = Layout(x, mask)
+        tokens = layout.pack(x)
+        hidden = self.activation(self.gate_proj(tokens)) * self.up_proj(tokens)
+        return layout.unpack(self.down_proj(self.dropout(hidden)))
+
+
+def _checked_activation(activation: nn.Module | None, default: nn.Module) -> nn.Module:
+    if activation is None:
+        return default
+    if not isinstance(activation, nn.Module):
+        raise TypeError(f"activation must be a module such as nn.ReLU(), got {activation!r}")
+    refuse_mixing(activation)
+    return activation

@@ -1,0 +1,128 @@
+"""Where the real tokens are. Left padding, holes, empty rows and NaN are solved here, once.
+
+Padding is always cleared by selection, since multiplying by the mask would keep NaN.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from maskedlayers.checks import has_values
+from maskedlayers.masks import as_mask
+
+# Packing costs a few operator calls for each distinct row length. With fewer multiply-adds than
+# this behind each such call, computing the padding is cheaper than avoiding it.
+MIN_WORK = 500_000
+
+
+def is_readable(mask: Tensor) -> bool:
+    """Whether to branch on the values of `mask`. On an accelerator that would stall the queue."""
+    return has_values(mask) and mask.is_cpu
+
+
+class Layout:
+    """Turns a padded batch into a flat list of tokens, and back.
+
+    The list holds only the real tokens where the mask can be read and skipping pays: the *packed*
+    path. Otherwise it holds every slot, with the padding zeroed: the *static* path.
+
+    Attributes:
+        mask: checked and bool, (batch, time).
+        groups: the list as runs of equally long rows, `(rows, length)`; None on the static path.
+        index: each token's slot in the flattened batch; None if every slot is in the list.
+    """
+
+    def __init__(self, x: Tensor, mask: Tensor | None, *, width: int = 0) -> None:
+        """`width` is that of the result, where it dwarfs the width of `x`."""
+        self.mask = as_mask(mask, x)
+        self.groups: list[tuple[int, int]] | None = None
+        self.index: Tensor | None = None
+        batch, time = self.mask.shape
+        readable = is_readable(self.mask)
+        if mask is None or (readable and self.mask.all()):
+            self.groups = [(batch, time)]
+        elif readable and x.numel() * (x.shape[-1] + time + width) >= MIN_WORK * min(batch, time):
+            lengths, self._rows = self.mask.sum(1).sort(stable=True)
+            row, slot = self.mask.index_select(0, self._rows).nonzero(as_tuple=True)
+            self.index = self._rows.index_select(0, row) * time + slot
+            lengths, counts = lengths.unique_consecutive(return_counts=True)
+            self.groups = list(zip(counts.tolist(), lengths.tolist(), strict=True))
+
+    @property
+    def real(self) -> Tensor | None:
+        """Which tokens of the list are real, (tokens,); None if all are."""
+        return self.mask.flatten() if self.groups is None else None
+
+    def pack(self, x: Tensor) -> Tensor:
+        """(batch, time, ...) to (tokens, ...), which may be a view of `x`."""
+        if self.index is not None:
+            return x.flatten(0, 1).index_select(0, self.index)
+        return self._clear(x).flatten(0, 1)
+
+    def unpack(self, tokens: Tensor) -> Tensor:
+        """(tokens, ...) to (batch, time, ...), with zeros at the padding."""
+        return self._clear(self.spread(tokens))
+
+    def spread(self, tokens: Tensor) -> Tensor:
+        """Like `unpack`, but the static path keeps what it computed from its zeroed padding."""
+        if self.index is not None:
+            slots = tokens.new_zeros(self.mask.numel(), *tokens.shape[1:])
+            tokens = slots.index_add_(0, self.index, tokens)  # Twice as fast as index_copy_.
+        return tokens.reshape(*self.mask.shape, *tokens.shape[1:])
+
+    def split(self, tokens: Tensor) -> list[Tensor]:
+        """(tokens, ...) to one (rows, length, ...) view, free of padding, for each group."""
+        assert self.groups is not None
+        parts = tokens.split([rows * length for rows, length in self.groups])
+        return [part.unflatten(0, group) for part, group in zip(parts, self.groups, strict=True)]
+
+    def reduce(self, x: Tensor, reduction: Callable[[Tensor], Tensor]) -> Tensor:
+        """On the packed path, reduce each group's (rows, length, dim): (batch, dim) in all."""
+        pooled = torch.cat([reduction(group) for group in self.split(self.pack(x))])
+        return pooled.index_select(0, self._rows.argsort())
+
+    def _clear(self, x: Tensor) -> Tensor:
+        if self.groups is not None:
+            return x
+        return torch.where(self.mask[(...,) + (None,) * (x.ndim - 2)], x, x.new_zeros(()))
+
+
+def zero_padding(x: Tensor, mask: Tensor | None) -> Tensor:
+    """A copy of `x`, (batch, time, ...), with zeros at the padding, whatever was stored there.
+
+    >>> zero_padding(torch.tensor([[1.0, float("nan")]]), torch.tensor([[1, 0]]))
+    tensor([[1., 0.]])
+    """
+    layout = Layout(x, mask)
+    if layout.index is not None:
+        return layout.unpack(layout.pack(x))  # Several times as fast as torch.where.
+    return layout._clear(x) if layout.groups is None else x.clone()
+
+
+def close_up(x: Tensor, mask: Tensor) -> Tensor:
+    """Move each row's real tokens to the left, in order, with zeros after them."""
+    x = zero_padding(x, mask)
+    if _is_closed(mask):
+        return x
+    slots = torch.arange(mask.shape[1], device=mask.device).expand_as(mask)
+    return _take(x, torch.zeros_like(slots).scatter(1, _closed_slots(mask), slots))
+
+
+def reopen(x: Tensor, mask: Tensor) -> Tensor:
+    """Undo `close_up`: tokens return to their slots, with zeros at the padding."""
+    return zero_padding(x if _is_closed(mask) else _take(x, _closed_slots(mask)), mask)
+
+
+def _is_closed(mask: Tensor) -> bool:
+    return is_readable(mask) and not (mask[:, 1:] > mask[:, :-1]).any()
+
+
+def _closed_slots(mask: Tensor) -> Tensor:
+    """Where closing up sends each slot: a permutation of each row, with the padding last."""
+    real = mask.long()
+    return torch.where(mask, real.cumsum(1), real.sum(1, keepdim=True) + (1 - real).cumsum(1)) - 1
+
+
+def _take(x: Tensor, slots: Tensor) -> Tensor:
+    return x[torch.arange(x.shape[0], device=x.device)[:, None], slots]

@@ -1,0 +1,64 @@
+"""A GPT: a causal transformer that gives each token the logits of the next."""
+
+from torch import Tensor, nn
+
+from maskedlayers import (
+    DecoderBlock,
+    KVCache,
+    LearnedPositions,
+    MaskedLayer,
+    MaskedSequential,
+    TokenEmbedding,
+    as_mask,
+)
+from maskedlayers.functional import masked_last
+
+
+class GPT(MaskedLayer):
+    """Token ids, (batch, time), to logits, (batch, time, vocab_size), through a tied head.
+
+    With `last_only`, only each row's last real token gets logits: (batch, vocab_size).
+
+    >>> from maskedlayers import pad_batch
+    >>> model = GPT(100, 16, num_heads=2, num_layers=2)
+    >>> model(*pad_batch([[1, 2, 3], [4]])).shape
+    torch.Size([2, 3, 100])
+    """
+
+    def __init__(
+        self,
+        vocab_size: int,
+        dim: int,
+        *,
+        num_heads: int,
+        num_layers: int,
+        max_length: int = 1024,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        if num_layers < 0:
+            raise ValueError(f"num_layers must be 0 or more, got {num_layers}")
+        self.max_length = max_length
+        # The head is this matrix too. Small weights make the first predictions nearly uniform.
+        self.embedding = TokenEmbedding(vocab_size, dim, std=0.02)
+        self.layers = MaskedSequential(
+            LearnedPositions(max_length, dim),
+            nn.Dropout(dropout),
+            *(DecoderBlock(dim, num_heads, dropout=dropout) for _ in range(num_layers)),
+            nn.LayerNorm(dim),
+        )
+
+    def forward(
+        self,
+        tokens: Tensor,
+        mask: Tensor | None = None,
+        *,
+        cache: KVCache | None = None,
+        last_only: bool = False,
+    ) -> Tensor:
+        mask = as_mask(mask, tokens)
+        x = self.layers(self.embedding(tokens, mask), mask, cache=cache)
+        if last_only:
+            last = masked_last(x, mask)[:, None]
+            return self.embedding.logits(last, mask.any(1, keepdim=True))[:, 0]
+        return self.embedding.logits(x, mask)

@@ -1,0 +1,169 @@
+"""Every layer, once. A line in `CASES` puts it through the contract and the toolchain tests."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import nn
+
+import maskedlayers as ml
+from maskedlayers.models import GPT, SequenceEncoder
+
+DIM, VOCAB = 8, 11
+
+
+def masks(*rows):
+    return torch.tensor([[c == "1" for c in row] for row in rows])
+
+
+MASKS = {
+    "full": masks("1111111", "1111111"),
+    "right": masks("1111111", "1110000", "1000000", "1110000"),
+    "left": masks("0011111", "1111111", "0000001"),
+    "holes": masks("1011011", "0101010", "0000000", "1100001", "1111111"),
+}
+
+
+@dataclass
+class Case:
+    make: Callable[[], nn.Module]
+    ids: bool = False
+    causal: bool = False
+    mixes_rows_in_training: bool = False
+    traces: bool = True
+
+    def build(self):
+        """With every parameter and statistic moved off its start, where zeros would hide faults."""
+        layer = self.make()
+        with torch.no_grad():
+            for tensor in layer.state_dict().values():
+                if tensor.is_floating_point():
+                    tensor.add_(torch.rand_like(tensor) * 0.4 - 0.2)
+        return layer
+
+    def input(self, mask):
+        return torch.randint(VOCAB, mask.shape) if self.ids else torch.randn(*mask.shape, DIM)
+
+
+class UnitLength(nn.Module):
+    """Has no finite gradient at zero."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(DIM))
+
+    def forward(self, x):
+        return self.scale * x / x.norm(dim=-1, keepdim=True)
+
+
+class Cross(ml.MaskedLayer):
+    """Gives CrossAttention a narrower and shorter context: a strided view of its own input."""
+
+    def __init__(self):
+        super().__init__()
+        self.shorten = ml.MaskedConv1d(DIM, 6, 3, stride=2, padding=1)
+        self.attention = ml.CrossAttention(DIM, 4, context_dim=6, num_kv_heads=2)
+
+    def forward(self, x, mask=None):
+        mask = ml.as_mask(mask, x)
+        context, context_mask = self.shorten(x, mask), self.shorten.output_mask(mask)
+        return self.attention(x, mask, context=context, context_mask=context_mask)
+
+
+def modern(kind, **options):
+    return kind(DIM, 2, num_kv_heads=1, rotary=ml.RotaryEmbedding(4), **options)
+
+
+def llama_block():
+    parts = {"feed_forward": ml.GatedFeedForward(DIM), "norm": nn.RMSNorm(DIM, eps=1e-6)}
+    return ml.DecoderBlock(DIM, attention=modern(ml.CausalSelfAttention, bias=False), **parts)
+
+
+def stack():
+    return ml.MaskedSequential(
+        nn.Linear(DIM, DIM),
+        ml.MaskedConv1d(DIM, DIM, 3, stride=2, padding=1),
+        nn.GELU(),
+        ml.EncoderBlock(DIM, 2),
+        nn.LayerNorm(DIM),
+    )
+
+
+CASES = {
+    "mean": Case(ml.MaskedMeanPool),
+    "max": Case(ml.MaskedMaxPool),
+    "sum": Case(ml.MaskedSumPool),
+    "first": Case(ml.MaskedFirstPool),
+    "last": Case(ml.MaskedLastPool),
+    "stats": Case(ml.MaskedStatsPool),
+    "attention_pool": Case(lambda: ml.MaskedAttentionPool(DIM)),
+    "attention": Case(lambda: ml.SelfAttention(DIM, 2)),
+    "attention_modern": Case(lambda: modern(ml.SelfAttention, window=3)),
+    "causal": Case(lambda: ml.CausalSelfAttention(DIM, 2), causal=True),
+    "causal_long": Case(lambda: ml.CausalSelfAttention(DIM, 2, cached_length=4), causal=True),
+    "causal_modern": Case(lambda: modern(ml.CausalSelfAttention, window=3), causal=True),
+    "cross": Case(Cross),
+    "feed_forward": Case(lambda: ml.FeedForward(DIM), causal=True),
+    "gated": Case(lambda: ml.GatedFeedForward(DIM), causal=True),
+    "tokenwise": Case(lambda: ml.Tokenwise(UnitLength()), causal=True),
+    "tokenwise_view": Case(lambda: ml.Tokenwise(nn.Identity()), causal=True),
+    "encoder_block": Case(lambda: ml.EncoderBlock(DIM, 2)),
+    "post_norm_block": Case(lambda: ml.EncoderBlock(DIM, 2, norm_first=False)),
+    "own_norm_block": Case(lambda: ml.EncoderBlock(DIM, 2, norm=ml.Tokenwise(UnitLength()))),
+    "decoder_block": Case(lambda: ml.DecoderBlock(DIM, 2), causal=True),
+    "llama_block": Case(llama_block, causal=True),
+    "embedding": Case(lambda: ml.TokenEmbedding(VOCAB, DIM), ids=True, causal=True),
+    "learned": Case(lambda: ml.LearnedPositions(16, DIM), causal=True),
+    "sinusoidal": Case(lambda: ml.SinusoidalPositions(DIM), causal=True),
+    "limit": Case(lambda: ml.LengthLimit(16), causal=True),
+    "batch_norm": Case(lambda: ml.MaskedBatchNorm(DIM), mixes_rows_in_training=True),
+    "group_norm": Case(lambda: ml.MaskedGroupNorm(2, DIM)),
+    "conv_same": Case(lambda: ml.MaskedConv1d(DIM, 6, 4, padding="same", groups=2)),
+    "conv_causal": Case(lambda: ml.MaskedConv1d(DIM, 6, 3, 1, "causal", 2), causal=True),
+    "conv_strided": Case(lambda: ml.MaskedConv1d(DIM, 6, 3, stride=2)),
+    "gru": Case(lambda: ml.MaskedRNN(nn.GRU(DIM, 5)), causal=True, traces=False),
+    "lstm": Case(lambda: ml.MaskedRNN(nn.LSTM(DIM, 3, 2, bidirectional=True)), traces=False),
+    "residual": Case(lambda: ml.Residual(ml.MaskedConv1d(DIM, DIM, 3, padding=1), nn.Tanh())),
+    "stack": Case(stack),
+    "encoder": Case(lambda: SequenceEncoder(VOCAB, DIM, num_heads=2, num_layers=1), ids=True),
+    "gpt": Case(lambda: GPT(VOCAB, DIM, num_heads=2, num_layers=2), ids=True, causal=True),
+}
+
+
+def each_case(keep=lambda case: True):
+    chosen = {name: case for name, case in CASES.items() if keep(case)}
+    return pytest.mark.parametrize("case", chosen.values(), ids=chosen)
+
+
+def poison(x, mask, value=torch.nan):
+    if x.is_floating_point():
+        return x.masked_fill(~mask[..., None], value)
+    return x.masked_fill(~mask, -100)
+
+
+def alone(layer, x, mask):
+    """The reference: each row's real tokens on their own, laid into a batch of zeros."""
+    rows = [layer(row[real][None])[0] for row, real in zip(x, mask, strict=True)]
+    if layer.ends_time:
+        return torch.stack(rows)
+    out_mask = layer.output_mask(mask)
+    assert [len(row) for row in rows] == out_mask.sum(1).tolist()
+    real = torch.cat(rows)
+    return real.new_zeros(*out_mask.shape, real.shape[-1]).index_put((out_mask,), real)
+
+
+def results(run, layer, x):
+    """The output of `run(x)`, and the gradients of a fixed mix of it."""
+    x = x.detach().requires_grad_(x.is_floating_point())
+    out = run(x)
+    leaves = {name: t for name, t in [("x", x), *layer.named_parameters()] if t.requires_grad}
+    mix = torch.arange(out.numel(), dtype=torch.float64).cos().reshape(out.shape).to(out)
+    gradients = torch.autograd.grad(out, list(leaves.values()), mix)
+    return {"out": out.detach(), **dict(zip(leaves, gradients, strict=True))}
+
+
+def close(actual, expected, tolerance=1e-4):
+    torch.testing.assert_close(
+        actual, expected, rtol=tolerance, atol=tolerance, check_dtype=False, check_device=False
+    )

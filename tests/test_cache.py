@@ -1,0 +1,153 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import maskedlayers as ml
+from maskedlayers.models import GPT
+from tests.cases import CASES, MASKS, close, each_case, poison, results
+
+HOLES = MASKS["holes"]
+
+
+def in_chunks(layer, x, mask, sizes, cache):
+    chunks = zip(x.split(sizes, dim=1), mask.split(sizes, dim=1), strict=True)
+    return torch.cat([layer(*chunk, cache=cache) for chunk in chunks], dim=1)
+
+
+def chunks_well(case):
+    return case.causal and case.make().takes_cache
+
+
+def gpt(**options):
+    return GPT(11, 8, num_heads=2, num_layers=2, **options)
+
+
+@each_case(chunks_well)
+@pytest.mark.parametrize("sizes", [[1] * 7, [3, 4], [0, 2, 0, 1, 4]], ids=str)
+@pytest.mark.parametrize("padding", MASKS)
+def test_chunks_equal_the_full_pass(case, sizes, padding, path, device):
+    layer, mask = case.build().to(device), MASKS[padding].to(device)
+    x = poison(case.input(mask).to(device), mask)
+    expected = results(lambda x: layer(x, mask), layer, x)
+    close(results(lambda x: in_chunks(layer, x, mask, sizes, ml.KVCache()), layer, x), expected)
+    with torch.no_grad():
+        close(in_chunks(layer, x, mask, sizes, ml.KVCache()), expected["out"])
+
+
+@each_case(lambda case: not chunks_well(case))
+def test_a_layer_that_cannot_run_in_chunks_refuses_a_cache(case):
+    layer, x, cache = case.build(), case.input(HOLES), ml.KVCache()
+    with pytest.raises(TypeError, match="cache"):
+        layer(x, HOLES, cache=cache)
+    with pytest.raises(TypeError, match="takes no cache"):
+        ml.MaskedSequential(*[ml.DecoderBlock(8, 2)] * (not case.ids), layer)(x, cache=cache)
+    assert cache.lengths.tolist() == []
+
+
+def test_gradient_modes_can_be_mixed():
+    layer, x, cache = ml.DecoderBlock(8, 2), torch.randn(2, 8, 8), ml.KVCache()
+    modes = [torch.inference_mode] * 2 + [torch.no_grad, torch.enable_grad] * 3
+    outs = []
+    for mode, chunk in zip(modes, x.split(1, dim=1), strict=True):
+        with mode():
+            outs.append(layer(chunk, cache=cache))
+    close(torch.cat(outs, dim=1), layer(x))
+    outs[3].sum().backward()
+
+
+@pytest.mark.parametrize("name", ["gpt", "llama_block", "causal_modern"])
+@torch.no_grad()
+def test_rows_can_be_reordered_and_rewound(name, path):
+    case, cache = CASES[name], ml.KVCache()
+    layer, x, more = case.build(), case.input(HOLES), case.input(torch.ones(3, 2))
+    in_chunks(layer, x, HOLES, [4, 3], cache)
+    assert cache.lengths.tolist() == [5, 3, 0, 3, 7]
+    cache.select([4, 0, 0])
+    cache.truncate([6, 0, 3])
+    assert cache.lengths.tolist() == [6, 0, 3]
+    out = layer(more, cache=cache)
+    for row, (source, length) in enumerate([(4, 6), (0, 0), (0, 3)]):
+        whole = torch.cat([x[source, HOLES[source]][:length], more[row]])
+        close(out[row], layer(whole[None])[0, -2:])
+
+
+def test_truncating_forgets_even_nan():
+    layer, x, cache = ml.DecoderBlock(8, 2), torch.randn(2, 3, 8), ml.KVCache()
+    layer(torch.cat([x[:, :2], x * torch.nan], dim=1), cache=cache)
+    cache.truncate(2)
+    close(layer(x[:, 2:], cache=cache), layer(x)[:, 2:])
+
+
+@torch.no_grad()
+def test_a_deep_copy_is_a_separate_cache_for_the_same_model():
+    model, tokens, cache = gpt(), torch.randint(11, (2, 6)), ml.KVCache()
+    in_chunks(model, tokens[:, :4], torch.ones(2, 4), [3, 1], cache)
+    twin = copy.deepcopy(cache)
+    model(tokens[:, 4:5], cache=cache)
+    model(tokens[:, 4:5] * 0, cache=twin)
+    close(model(tokens[:, 5:], cache=cache), model(tokens)[:, 5:])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (
+            lambda model, t, cache: model(t[:1, :1], cache=cache),
+            "holds 2 rows but this batch has 1",
+        ),
+        (lambda model, t, cache: model(t[:, :4], cache=cache), r"got 7\) than max_length=6"),
+        (lambda model, t, cache: model(t + 11, cache=cache), "token ids"),
+        (lambda model, t, cache: gpt()(t[:, :3], cache=cache), "its own KVCache"),
+        (lambda model, t, cache: gpt().layers[2](torch.ones(2, 1, 8), cache=cache), "same chunks"),
+        (lambda model, t, cache: cache.truncate(4), r"lengths \[3, 3\] to 4"),
+        (lambda model, t, cache: cache.truncate([1, -1]), "got -1"),
+        (lambda model, t, cache: cache.select([2]), "2 rows"),
+    ],
+)
+@torch.no_grad()
+def test_a_refused_call_leaves_the_cache_as_it_was(call, message):
+    model, tokens, cache = gpt(max_length=6), torch.randint(11, (2, 6)), ml.KVCache()
+    in_chunks(model, tokens[:, :3], torch.ones(2, 3), [2, 1], cache)
+    with pytest.raises(ValueError, match=message):
+        call(model, tokens, cache)
+    assert cache.lengths.tolist() == [3, 3]
+    close(model(tokens[:, 3:], cache=cache), model(tokens)[:, 3:])
+
+
+def test_a_layer_used_twice_is_refused():
+    cache = ml.KVCache()
+    with pytest.raises(ValueError, match="used twice"):
+        (ml.MaskedSequential(ml.DecoderBlock(8, 2)) * 2)(torch.randn(1, 2, 8), cache=cache)
+    assert cache.lengths.tolist() == []
+
+
+def test_a_users_model_may_mix_layers_stacks_and_positions_of_its_own():
+    class Mine(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(7, 8)
+            self.first = ml.DecoderBlock(8, 2)
+            self.branch = ml.Residual(ml.CausalSelfAttention(8, 2))
+            self.stack = ml.MaskedSequential(ml.DecoderBlock(8, 2))
+
+        def forward(self, x, mask, cache=None):
+            x = x + self.table(ml.token_positions(mask) if cache is None else cache.positions(mask))
+            for part in (self.first, self.branch, self.stack):
+                x = part(x, mask, cache=cache)
+            return x
+
+    model, x = Mine(), torch.randn(5, 7, 8)
+    close(in_chunks(model, x, HOLES, 2, ml.KVCache()), model(x, HOLES))
+
+
+def test_two_stacks_share_a_cache_inside_one_step():
+    first, second = (ml.MaskedSequential(ml.DecoderBlock(8, 2)) for _ in range(2))
+
+    def model(x, mask, cache):
+        with cache.step():
+            return second(first(x, mask, cache=cache), mask, cache=cache)
+
+    x = torch.randn(5, 7, 8)
+    close(in_chunks(model, x, HOLES, 2, ml.KVCache()), (first + second)(x, HOLES))

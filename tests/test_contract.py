@@ -1,0 +1,172 @@
+"""The contract, for every layer on both paths, against each row run alone in float64."""
+
+import copy
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+
+import maskedlayers as ml
+from maskedlayers import models
+from maskedlayers.testing import check_causal, check_padding
+from tests.cases import CASES, DIM, MASKS, alone, close, each_case, poison, results
+
+HOLES = MASKS["holes"]
+
+
+def double(x):
+    return x.double() if x.is_floating_point() else x
+
+
+def test_every_public_layer_is_in_the_suite():
+    public = [getattr(package, name) for package in (ml, models) for name in package.__all__]
+    layers = {kind for kind in public if isinstance(kind, type) and issubclass(kind, nn.Module)}
+    covered = {type(part) for case in CASES.values() for part in case.make().modules()}
+    assert layers - covered == {ml.MaskedLayer, ml.MaskedPool}
+
+
+@each_case()
+@pytest.mark.parametrize("padding", MASKS)
+@pytest.mark.parametrize("training", [False, True], ids=["eval", "train"])
+def test_a_batch_equals_its_rows_alone(case, padding, training, path, device):
+    mask = MASKS[padding]
+    layer, x = case.build().train(training), case.input(mask)
+    twin = copy.deepcopy(layer).double()
+
+    def reference(x):
+        if training and case.mixes_rows_in_training:  # Then the batch is one long row.
+            return torch.zeros_like(x).index_put((mask,), twin(x[mask][None])[0])
+        return alone(twin, x, mask)
+
+    expected = results(reference, twin, double(x))
+    layer.to(device)
+    for value in (torch.nan, torch.inf):
+        given = poison(x, mask, value).to(device)
+        actual = results(lambda x: layer(x, mask.to(device)), layer, given)
+        close(actual, expected)
+        with torch.no_grad():
+            close(layer(given, mask.to(device)), expected["out"])
+    padded = ~mask.any(1) if layer.ends_time else ~layer.output_mask(mask)
+    assert actual["out"].device.type == device
+    assert not actual["out"][padded].any()
+    assert case.ids or not actual["x"][~mask].any()
+
+
+@each_case()
+@pytest.mark.parametrize("shape", [(3, 5), (3, 0), (0, 5), (0, 0)], ids=str)
+def test_nothing_real_gives_zeros_and_a_gradient_for_every_parameter(case, shape, path, device):
+    mask = torch.zeros(shape, dtype=torch.bool)
+    layer, x = case.build(), poison(case.input(mask), mask)
+    width = layer(case.input(HOLES), HOLES).shape[-1]
+    layer.to(device)
+    found = results(lambda x: layer(x, mask.to(device)), layer, x.to(device))
+    rows = shape[:1] if layer.ends_time else layer.output_mask(mask).shape
+    assert found["out"].shape == (*rows, width)
+    assert not any(tensor.any() for tensor in found.values())
+
+
+@each_case(lambda case: not case.ids)
+def test_nan_in_a_real_token_shows_in_its_own_row_only(case, path):
+    layer, x = case.build().eval(), case.input(HOLES)
+    clean = layer(x, HOLES)
+    x[0, HOLES[0]] = torch.nan
+    for gradients in (True, False):
+        with torch.set_grad_enabled(gradients):
+            out = layer(x, HOLES)
+        assert out[0].isnan().any()
+        close(out[1:], clean[1:])
+        assert layer.ends_time or not out[~layer.output_mask(HOLES)].any()
+
+
+@each_case()
+def test_every_mask_dtype_gives_the_same_result(case, path):
+    layer, x = case.build().eval(), case.input(HOLES)
+    expected = layer(x, HOLES)
+    for dtype in (torch.int64, torch.int32, torch.uint8, torch.float32, torch.float16):
+        assert torch.equal(layer(x, HOLES.to(dtype)), expected)
+    close(layer(x), layer(x, torch.ones_like(HOLES)), 1e-6)
+
+
+@each_case()
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_half_precision_keeps_its_dtype_and_stays_close(case, dtype, path, device):
+    layer, x = case.build().eval().to(dtype), case.input(HOLES)
+    x = x if case.ids else x.to(dtype)
+    expected = alone(copy.deepcopy(layer).double(), double(x), HOLES)
+    layer.to(device).train(not case.traces)
+    found = results(lambda x: layer(x, HOLES.to(device)), layer, poison(x, HOLES).to(device))
+    assert all(tensor.dtype == dtype and tensor.isfinite().all() for tensor in found.values())
+    close(found["out"], expected, 8 * torch.finfo(dtype).eps)
+
+
+@each_case()
+@pytest.mark.parametrize("padding", ["full", "holes"])
+def test_a_forward_pass_changes_nothing_and_calls_each_part_once(case, padding, path):
+    layer, mask = case.build().eval(), MASKS[padding].clone()
+    x, calls = case.input(mask), Counter()
+    for name, part in layer.named_modules():
+        part.register_forward_hook(lambda *_, name=name: calls.update([name]))
+
+    def attributes():
+        return [{key: id(value) for key, value in vars(part).items()} for part in layer.modules()]
+
+    before, ids = copy.deepcopy((x, mask, layer.state_dict())), attributes()
+    out = layer(x, mask)
+    assert type(out) is torch.Tensor
+    out.detach().zero_()  # Were it a view of the input, this would show.
+    close((x, mask, layer.state_dict()), before, 0)
+    assert attributes() == ids
+    assert calls == Counter(name for name, _ in layer.named_modules())
+
+
+@each_case()
+def test_training_works_after_inference_mode(case, path):
+    layer, x = case.build().eval(), case.input(HOLES)
+    with torch.inference_mode():
+        layer(x, HOLES)
+    found = results(lambda x: layer.train()(x, HOLES), layer, x)
+    assert all(tensor.isfinite().all() for tensor in found.values())
+
+
+@each_case()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_leak_checks_pass(case, dtype, path):
+    layer, x = case.build().to(dtype), case.input(HOLES)
+    x = x if case.ids else x.to(dtype)
+    check_padding(layer, x, HOLES, strict=True)
+    if case.causal:
+        check_causal(layer, x, HOLES)
+
+
+@each_case()
+def test_bad_input_is_refused_with_its_cause(case):
+    layer, x = case.build(), case.input(HOLES)
+    for mask, message in [
+        (HOLES[:1], r"\(5, 7\), got shape \(1, 7\)"),
+        (HOLES[..., None], r"got shape \(5, 7, 1\)"),
+        (ml.causal_mask(7), "causality is built in"),
+        (HOLES.float().log(), r"got -inf.*additive"),
+        (HOLES * 0.5, "got 0.5"),
+        (HOLES * 3, r"got 3.*token ids"),
+        (HOLES.to("meta"), "mask is on meta but the input is on cpu"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            layer(x, mask)
+    with pytest.raises(TypeError, match="mask must be a tensor, got a list"):
+        layer(x, HOLES.tolist())
+    with pytest.raises(TypeError, match="pad_batch"):
+        layer(list(x))
+    for wrong_rank in (x[0], x[None]):
+        with pytest.raises(ValueError, match=r"must be \(batch, time"):
+            layer(wrong_rank)
+
+
+@each_case(lambda case: not case.ids and not isinstance(case.make(), ml.Tokenwise))
+def test_a_wrong_width_is_refused(case):
+    layer, x = case.build(), torch.randn(2, 3, DIM + 1)
+    if list(layer.parameters()):
+        with pytest.raises(ValueError, match=r"\(batch, time, 8\), got shape \(2, 3, 9\)"):
+            layer(x)
+    with pytest.raises((TypeError, ValueError), match=r"floating-point|must be \(batch"):
+        layer(x[..., :DIM].long())

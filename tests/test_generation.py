@@ -1,0 +1,193 @@
+import pytest
+import torch
+from torch import nn
+
+import maskedlayers as ml
+from maskedlayers.models import GPT
+from tests.cases import close
+
+PROMPTS = [[1, 2, 3, 4, 5], [6], [7, 8, 9], [3, 1]]
+
+
+class Mine(nn.Module):
+    """A user's model: no base class, no `last_only`, no limit."""
+
+    def __init__(self):
+        super().__init__()
+        attention = ml.CausalSelfAttention(16, 2, rotary=ml.RotaryEmbedding(8), window=4)
+        self.embedding, self.head = nn.Embedding(11, 16), nn.Linear(16, 11)
+        self.block = ml.DecoderBlock(16, attention=attention, dropout=0.5)
+
+    def forward(self, tokens, mask=None, cache=None):
+        return self.head(self.block(self.embedding(tokens), mask, cache=cache))
+
+
+def gpt():
+    return GPT(11, 16, num_heads=2, num_layers=2, max_length=24, dropout=0.5)
+
+
+@pytest.fixture(params=[gpt, Mine])
+def model(request):
+    model = request.param().double()
+    for parameter in model.parameters():  # Large weights give varied text.
+        nn.init.normal_(parameter, std=0.5 if parameter.ndim == 2 else 0.1)
+    for norm in (m for m in model.modules() if isinstance(m, nn.LayerNorm)):
+        norm.reset_parameters()
+    return model
+
+
+def greedy(model, prompt, count, ends=()):
+    """One prompt, no cache, no padding."""
+    new = []
+    while len(new) < count and not (new and new[-1] in ends):
+        new.append(model.eval()(torch.tensor([prompt + new]))[0, -1].argmax().item())
+    return new
+
+
+def rows(tokens, mask):
+    return [row[real].tolist() for row, real in zip(tokens, mask, strict=True)]
+
+
+def ends_that_stagger(model):
+    texts = [greedy(model, prompt, 8) for prompt in PROMPTS]
+    for ends in ([a, b] for a in range(11) for b in range(a)):
+        if len({next((i for i, t in enumerate(text) if t in ends), 8) for text in texts}) > 2:
+            return ends
+    raise AssertionError("the model's text is too uniform to test with")
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("shared", [False, True])
+def test_each_row_equals_its_prompt_alone(model, side, shared, path):
+    ends, cache = ends_that_stagger(model), ml.KVCache() if shared else None
+    batch = ml.pad_batch(PROMPTS, side=side)
+    new, mask = ml.generate(model.train(), *batch, max_new_tokens=8, eos_token_id=ends, cache=cache)
+    assert all(part.training for part in model.modules())
+    expected = [greedy(model, prompt, 8, ends) for prompt in PROMPTS]
+    close((new, mask), ml.pad_batch(expected), 0)
+
+
+def test_the_next_call_continues_the_same_text(model):
+    cache, texts, ends = ml.KVCache(), [[] for _ in PROMPTS], ends_that_stagger(model)
+    for prompts, count in ((PROMPTS, 8), ([[2], [3, 4], [5], [6]], 0), (PROMPTS[::-1], 3)):
+        options = {"max_new_tokens": count, "eos_token_id": ends, "cache": cache}
+        new = rows(*ml.generate(model, *ml.pad_batch(prompts), **options))
+        for text, prompt, reply in zip(texts, prompts, new, strict=True):
+            assert reply == greedy(model, text + prompt, count, ends)
+            text += prompt + reply
+        assert cache.lengths.tolist() == [len(text) for text in texts]
+
+
+def test_a_stream_is_lazy_and_leaves_all_modes_alone_even_if_abandoned(model):
+    cache, frozen = ml.KVCache(), model.embedding.eval()
+    steps = ml.stream(model, torch.tensor([[1, 2]]), max_new_tokens=9, cache=cache)
+    for count in (1, 2):
+        next(steps)
+        assert (torch.is_grad_enabled(), model.training, frozen.training) == (True, True, False)
+        assert cache.lengths.tolist() == [2 + count]
+    steps.close()
+    assert cache.lengths.tolist() == [4]
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_finished_rows_and_prompt_logits_cost_nothing(shared, monkeypatch):
+    model, seen, heads = GPT(11, 1024, num_heads=2, num_layers=1), [], []
+    model.layers[2].feed_forward.up_proj.register_forward_pre_hook(
+        lambda _, x: seen.append(len(x[0]))
+    )
+    logits = model.embedding.logits
+    monkeypatch.setattr(
+        model.embedding, "logits", lambda x, m: heads.append(x.shape[1]) or logits(x, m)
+    )
+
+    def end_row_i_at_step_i(logits, tokens, mask):
+        logits[:, 0] = -torch.inf
+        logits[tokens.shape[1] - 5, 0] = 1e9
+        return logits
+
+    options = {"edit_logits": end_row_i_at_step_i, "cache": ml.KVCache() if shared else None}
+    _, mask = ml.generate(
+        model, *ml.pad_batch(PROMPTS), max_new_tokens=9, eos_token_id=0, **options
+    )
+    assert mask.sum(1).tolist() == [1, 2, 3, 4]
+    assert seen == ([11, 4, 3, 2, 1] if shared else [11, 3, 2, 1])
+    assert set(heads) == {1}
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [0, 1, 0, 0]),
+        ({"temperature": 0, "top_k": 3}, [0, 1, 0, 0]),
+        ({"temperature": 1e-50}, [0, 1, 0, 0]),
+        ({"temperature": 1}, [0.2, 0.4, 0.1, 0.3]),
+        ({"temperature": 0.5}, [4 / 30, 16 / 30, 1 / 30, 9 / 30]),
+        ({"top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
+        ({"top_k": 99}, [0.2, 0.4, 0.1, 0.3]),
+        ({"top_p": 0.75}, [2 / 9, 4 / 9, 0, 3 / 9]),
+        ({"top_p": 0.01}, [0, 1, 0, 0]),
+    ],
+    ids=str,
+)
+def test_sampling_follows_the_distribution(options, expected):
+    model, chances = GPT(4, 2, num_heads=1, num_layers=0), torch.tensor([0.2, 0.4, 0.1, 0.3])
+    options |= {"max_new_tokens": 1, "edit_logits": lambda x, *_: chances.log().expand_as(x)}
+    prompts, state = torch.zeros(8000, 1).long(), torch.get_rng_state()
+    first, second = (
+        ml.generate(model, prompts, generator=torch.Generator().manual_seed(1), **options)[0]
+        for _ in range(2)
+    )
+    assert torch.equal(first, second)
+    assert torch.equal(state, torch.get_rng_state())
+    shares = (first.flatten().bincount(minlength=4) / 8000).tolist()
+    assert shares == pytest.approx(expected, abs=0.02)
+    assert [share == 0 for share in shares] == [share == 0 for share in expected]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"mask": torch.tensor([[1, 1], [0, 0]])}, r"rows \[1\] are empty"),
+        ({"max_new_tokens": 23}, "make 25, more than the model's max_length=24"),
+        ({"max_new_tokens": -1}, "max_new_tokens"),
+        ({"temperature": -1}, "temperature"),
+        ({"temperature": torch.nan}, "temperature"),
+        ({"top_k": 0}, "top_k"),
+        ({"top_p": 1.5}, "top_p"),
+        ({"eos_token_id": [1.5]}, "eos_token_id"),
+        ({"generator": 3}, "manual_seed"),
+        ({"cache": {}}, "KVCache"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+@pytest.mark.parametrize("function", [ml.generate, ml.stream])
+def test_bad_requests_fail_before_any_work(function, options, message):
+    model = gpt()
+    model.register_forward_pre_hook(lambda *_: pytest.fail("the model ran"))
+    with pytest.raises((ValueError, TypeError), match=message):
+        function(model, torch.ones(2, 2).long(), **{"max_new_tokens": 2, **options})
+
+
+def test_the_limit_counts_the_cache_and_can_be_reached():
+    model, cache, prompt = gpt(), ml.KVCache(), torch.ones(1, 2).long()
+    ml.generate(model, prompt, max_new_tokens=10, cache=cache)
+    with pytest.raises(ValueError, match="make 25"):
+        ml.generate(model, prompt, max_new_tokens=11, cache=cache)
+    ml.generate(model, prompt, max_new_tokens=10, cache=cache)
+    assert cache.lengths.tolist() == [24]
+
+
+def test_a_model_that_ignores_its_cache_is_refused():
+    class Forgetful(Mine):
+        def forward(self, tokens, mask, cache):
+            return super().forward(tokens, mask)
+
+    with pytest.raises(ValueError, match="did not use its cache"):
+        ml.generate(Forgetful(), torch.ones(1, 2).long(), max_new_tokens=2)
+
+
+def test_logits_that_leave_no_choice_are_refused():
+    with pytest.raises(ValueError, match="no token can be chosen"):
+        ml.generate(
+            gpt(), torch.tensor([[1]]), max_new_tokens=1, edit_logits=lambda x, *_: x - torch.inf
+        )

@@ -1,0 +1,72 @@
+"""That padding is skipped, and that cost grows as it should: by counting, never by timing."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import maskedlayers as ml
+
+
+class Traffic(TorchDispatchMode):
+    """The operators run, the elements that they write, and the largest tensor among those."""
+
+    calls = written = largest = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **(kwargs or {}))
+        self.calls += 1
+        if not func.is_view:
+            sizes = [t.numel() for t in tree_leaves(out) if isinstance(t, torch.Tensor)]
+            self.written += sum(sizes)
+            self.largest = max([self.largest, *sizes])
+        return out
+
+
+def traffic(layer, mask):
+    x = torch.randn(*mask.shape, layer.dim, requires_grad=True)
+    with Traffic() as counted:
+        layer(x, mask).sum().backward()
+    return counted
+
+
+def test_a_large_block_computes_only_real_tokens_and_shows_its_parts_the_padded_batch():
+    block, mask, shapes = ml.EncoderBlock(128, 4), ml.lengths_to_mask([128, 5, 9, 5]), {}
+    for name, part in block.named_modules():
+        part.register_forward_pre_hook(
+            lambda _, args, name=name: shapes.update({name: args[0].shape})
+        )
+    block(torch.randn(4, 128, 128), mask)
+    assert shapes["attention"] == shapes["feed_forward"] == (4, 128, 128)
+    assert shapes["attention.q_proj"] == shapes["feed_forward.up_proj"] == (147, 128)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_long_causal_attention_builds_no_square_tensor(padded, path):
+    mask = torch.rand(1, 2048) < (0.9 if padded else 2)
+    assert traffic(ml.CausalSelfAttention(8, 2), mask).largest <= 2048 * 8
+
+
+@pytest.mark.parametrize("kind", [ml.SelfAttention, ml.CausalSelfAttention])
+def test_a_window_costs_in_proportion_to_the_length(kind):
+    short, long = (traffic(kind(8, 2, window=16), torch.rand(1, n) < 0.9) for n in (1000, 8000))
+    assert long.written < 9 * short.written
+    assert long.largest <= 9 * short.largest
+
+
+def test_thousands_of_short_rows_take_no_more_operators_than_hundreds():
+    few, many = (ml.lengths_to_mask(torch.arange(rows) % 8) for rows in (400, 4000))
+    few, many = (traffic(ml.EncoderBlock(64, 2), mask) for mask in (few, many))
+    assert many.calls == few.calls
+    assert many.written < 10.5 * few.written
+
+
+def test_a_decode_step_does_not_copy_the_cache():
+    attention, cache, copies = ml.CausalSelfAttention(16, 2), ml.KVCache(), 0
+    with torch.no_grad():
+        attention(torch.randn(2, 100, 16), cache=cache)
+        for _ in range(300):
+            with Traffic() as counted:
+                attention(torch.randn(2, 1, 16), torch.tensor([[1], [0]]), cache=cache)
+            copies += counted.largest >= 100 * 16
+    assert copies == 2  # Room for 202 tokens, then for 404.
