@@ -1,0 +1,206 @@
+"""Pictures of masks and attention. Drawing needs matplotlib, the `plot` extra."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from maskedlayers.checks import describe
+from maskedlayers.layers.attention import CrossAttention, SelfAttention
+from maskedlayers.masks import as_bool
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+__all__ = ["plot_attention", "plot_mask", "record_attention"]
+
+_OPEN, _BLOCKED = "#2b6cb0", "#d9d9d9"
+_MAX_TICKS, _MAX_PANELS = 32, 64
+
+
+@contextmanager
+def record_attention(model: nn.Module) -> Iterator[dict[str, Tensor]]:
+    """Collect each attention layer's latest weights, (batch, heads, queries, keys), by its name.
+
+    They are worked out in a second pass through the layer's projections, and are detached.
+
+    >>> from maskedlayers import EncoderBlock
+    >>> block = EncoderBlock(8, 2)
+    >>> with record_attention(block) as weights:
+    ...     _ = block(torch.randn(1, 5, 8))
+    >>> weights["attention"].shape
+    torch.Size([1, 2, 5, 5])
+    """
+    weights: dict[str, Tensor] = {}
+    layers = [
+        (n, m) for n, m in model.named_modules() if isinstance(m, SelfAttention | CrossAttention)
+    ]
+    if not layers:
+        raise ValueError(
+            f"{type(model).__name__} holds none of our attention layers. "
+            "maskedlayers.convert turns torch's and transformers' into ours."
+        )
+
+    def record(name: str, layer: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+        if kwargs.get("cache") is not None:
+            raise ValueError("record_attention needs whole sequences: run them without a cache")
+        with torch.no_grad():
+            kwargs = {key: value for key, value in kwargs.items() if key != "cache"}
+            weights[name] = layer.attention_weights(*args, **kwargs)
+
+    with ExitStack() as hooks:
+        for name, layer in layers:
+            hook = layer.register_forward_pre_hook(partial(record, name), with_kwargs=True)
+            hooks.callback(hook.remove)
+        yield weights
+
+
+def plot_mask(
+    mask: Tensor,
+    *,
+    labels: Sequence[object] | None = None,
+    pairwise: bool | None = None,
+    ax: "Axes | Sequence[Axes] | None" = None,
+) -> "Figure":
+    """Draw a padding mask, (batch, time), or attention masks, ([batch,] queries, keys).
+
+    A square 2-D mask is read as an attention mask if it is causal, and otherwise as a padding mask;
+    `pairwise` overrules that. `labels` names the tokens. `ax` is one Axes for each panel.
+
+    >>> from maskedlayers import causal_mask
+    >>> figure = plot_mask(causal_mask(3), labels=["the", "cat", "sat"])
+    """
+    mask = as_bool(mask).cpu()
+    if mask.ndim == 4 and mask.shape[1] == 1:
+        mask = mask[:, 0]
+    if mask.ndim not in (2, 3) or mask.numel() == 0:
+        raise ValueError(f"mask must be a non-empty 2-D or 3-D tensor, got {describe(mask)}")
+    if pairwise is None:
+        square = mask.shape[0] == mask.shape[1] > 1
+        pairwise = mask.ndim == 3 or (square and torch.equal(mask, torch.ones_like(mask).tril()))
+    panels = mask.reshape(-1, *mask.shape[-2:]).float()
+    rows = labels if pairwise and mask.shape[-2] == mask.shape[-1] else None
+    names = ("key", "query") if pairwise else ("time", "row")
+    colors = _matplotlib().colors.ListedColormap([_OPEN])
+    figure, axes, _ = _draw(panels, "row" * (mask.ndim == 3), names, labels, rows, colors, ax)
+    legend = ("may attend", "blocked") if pairwise else ("real", "padding")
+    _legend(figure, axes, ax, dict(zip(legend, (_OPEN, _BLOCKED), strict=True)))
+    return figure
+
+
+def plot_attention(
+    weights: Tensor,
+    *,
+    labels: Sequence[object] | None = None,
+    query_labels: Sequence[object] | None = None,
+    ax: "Axes | Sequence[Axes] | None" = None,
+) -> "Figure":
+    """Draw one row's attention, ([heads,] queries, keys), as a grid of heads.
+
+    A weight of exactly zero is drawn as blocked. `labels` names the keys, and the queries too if
+    there are as many and `query_labels` is not given. `ax` is one Axes for each head.
+
+    >>> from maskedlayers import CausalSelfAttention
+    >>> weights = CausalSelfAttention(8, 2).attention_weights(torch.randn(4, 3, 8))
+    >>> figure = plot_attention(weights[0], labels=["the", "cat", "sat"])
+    """
+    if isinstance(weights, Tensor) and weights.ndim == 4 and len(weights) == 1:
+        weights = weights[0]
+    if not isinstance(weights, Tensor) or weights.ndim not in (2, 3) or weights.numel() == 0:
+        raise ValueError(
+            f"weights must be a non-empty (heads, queries, keys) tensor, got {describe(weights)}. "
+            "Pick one row of one layer, as in weights[name][0]."
+        )
+    panels = weights.detach().cpu().double().reshape(-1, *weights.shape[-2:])
+    if not (panels.isfinite() & (panels >= 0)).all():
+        raise ValueError("weights hold negative numbers, NaN or inf. Pass them after the softmax.")
+    if query_labels is None and panels.shape[1] == panels.shape[2]:
+        query_labels = labels
+    names, title = ("key", "query"), "head" * (weights.ndim == 3)
+    figure, axes, image = _draw(panels, title, names, labels, query_labels, "viridis", ax)
+    figure.colorbar(image, ax=axes, label="weight", shrink=0.8)
+    _legend(figure, axes, ax, {"blocked (weight exactly 0)": _BLOCKED})
+    return figure
+
+
+def _matplotlib() -> Any:
+    try:
+        import matplotlib.figure
+    except ImportError as error:
+        raise ImportError(
+            "plotting needs the `plot` extra of maskedlayers: pip install matplotlib"
+        ) from error
+    return matplotlib
+
+
+def _draw(
+    panels: Tensor,
+    title: str,
+    names: tuple[str, str],
+    columns: Sequence[object] | None,
+    rows: Sequence[object] | None,
+    colors: Any,
+    ax: Any,
+) -> tuple["Figure", list["Axes"], Any]:
+    """One image for each panel, all on one scale, with zeros in the blocked colour."""
+    matplotlib = _matplotlib()
+    count, height, width = panels.shape
+    for labels, size in ((columns, width), (rows, height)):
+        if labels is not None and len(labels) != size:
+            raise ValueError(f"got {len(labels)} labels for {size} tokens. Label the padding too.")
+    figure, axes = _axes(count, ax)
+
+    # Weights fall as 1 / length, so on a linear scale long sequences would be drawn all dark.
+    top = float(panels.max()) or 1.0
+    norm = matplotlib.colors.PowerNorm(1 if width <= _MAX_TICKS else 1 / 3, 0, top)
+    colors = matplotlib.colormaps.get_cmap(colors).with_extremes(bad=_BLOCKED)
+    for index, (panel, each) in enumerate(zip(panels, axes, strict=True)):
+        cells = panel.masked_fill(panel == 0, torch.nan).numpy()
+        image = each.imshow(cells, cmap=colors, norm=norm, aspect="auto")
+        each.set(xlabel=names[0], ylabel=names[1], title=title and f"{title} {index}")
+        _ticks(each.xaxis, columns, rotation=90)
+        _ticks(each.yaxis, rows, rotation=0)
+    return figure, axes, image
+
+
+def _axes(count: int, ax: Any) -> tuple["Figure", list["Axes"]]:
+    if ax is not None:
+        axes = list(getattr(ax, "flat", ax if isinstance(ax, Sequence) else [ax]))
+        if len(axes) != count:
+            raise ValueError(f"{count} panels need {count} Axes, got {len(axes)}. Or pick a panel.")
+        return axes[0].figure, axes
+    if count > _MAX_PANELS:
+        raise ValueError(
+            f"at most {_MAX_PANELS} panels fit in a figure, got {count}. Pass a slice."
+        )
+    across = count if count <= 3 else math.ceil(math.sqrt(count))
+    down = math.ceil(count / across)
+    # Not through pyplot, which would need a back end and keep every figure alive.
+    figure = _matplotlib().figure.Figure((4 * across + 0.8, 3.8 * down + 0.4), layout="constrained")
+    return figure, [figure.add_subplot(down, across, index + 1) for index in range(count)]
+
+
+def _ticks(axis: Any, labels: Sequence[object] | None, rotation: int) -> None:
+    if labels is None:
+        axis.set_major_locator(_matplotlib().ticker.MaxNLocator(6, integer=True, min_n_ticks=1))
+        return
+    labels = labels.tolist() if isinstance(labels, Tensor) else labels
+    shown = range(0, len(labels), math.ceil(len(labels) / _MAX_TICKS))
+    texts = [
+        "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(labels[i])) for i in shown
+    ]
+    axis.set_ticks(shown, texts, rotation=rotation, fontsize=8, parse_math=False, usetex=False)
+
+
+def _legend(figure: "Figure", axes: list["Axes"], given: Any, colors: dict[str, str]) -> None:
+    patch = _matplotlib().patches.Patch
+    handles = [patch(facecolor=color, label=label) for label, color in colors.items()]
+    if given is None:
+        figure.legend(handles=handles, loc="outside lower center", ncols=2, frameon=False)
+    else:  # The rest of the figure is the caller's.
+        axes[0].legend(handles=handles, loc="upper right", fontsize=8)
