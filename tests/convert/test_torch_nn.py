@@ -1,0 +1,97 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import maskedlayers as ml
+from maskedlayers.convert import from_torch
+from tests.cases import MASKS, close
+
+MASK = MASKS["right"]
+
+
+def layer(**options):
+    return nn.TransformerEncoderLayer(8, 2, 12, **{"batch_first": True, **options})
+
+
+def shaken(module):
+    for parameter in module.parameters():
+        nn.init.normal_(parameter, std=0.5)
+    return module.double().eval()
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        layer,
+        lambda: layer(activation="gelu", norm_first=True, layer_norm_eps=0.1),
+        lambda: layer(activation=nn.PReLU(), bias=False),
+        lambda: nn.TransformerEncoder(layer(), 2, nn.RMSNorm(8), enable_nested_tensor=False),
+    ],
+)
+def test_encoders_give_the_same_results(make, causal, path):
+    source, x = shaken(make()), torch.randn(4, 7, 8).double()
+    expected = source(x, ~ml.causal_mask(7) if causal else None, ~MASK)
+    close(from_torch(source, causal=causal)(x, MASK)[MASK], expected[MASK], 1e-10)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("bias", [False, True])
+def test_attention_gives_the_same_results_and_weights(causal, bias, path):
+    source = shaken(nn.MultiheadAttention(8, 2, bias=bias, batch_first=True))
+    ours, x = from_torch(source, causal=causal), torch.randn(4, 7, 8).double()
+    future = ~ml.causal_mask(7) if causal else None
+    out, weights = source(x, x, x, key_padding_mask=~MASK, attn_mask=future)
+    close(ours(x, MASK)[MASK], out[MASK], 1e-10)
+    close(ours.attention_weights(x, MASK).mean(1)[MASK], weights[MASK], 1e-10)
+
+
+def test_attention_to_another_width_becomes_cross_attention():
+    source = shaken(nn.MultiheadAttention(8, 2, kdim=3, vdim=3, batch_first=True))
+    x, context = torch.randn(4, 2, 8).double(), torch.randn(4, 7, 3).double()
+    ours = from_torch(source, causal=False)(x, context=context, context_mask=MASK)
+    close(ours, source(x, context, context, ~MASK)[0], 1e-10)
+
+
+def test_the_result_is_a_copy_with_the_same_settings():
+    source = layer(dropout=0.3).bfloat16()
+    source.linear1.requires_grad_(False)
+    before, random_state = copy.deepcopy(source.state_dict()), torch.get_rng_state()
+    block = from_torch(source, causal=True)
+    assert torch.equal(random_state, torch.get_rng_state())
+    assert block.training
+    assert {p.dtype for p in block.parameters()} == {torch.bfloat16}
+    assert {m.p for m in block.modules() if isinstance(m, nn.Dropout)} == {block.attention.dropout}
+    frozen = [name for name, p in block.named_parameters() if not p.requires_grad]
+    assert frozen == ["feed_forward.up_proj.weight", "feed_forward.up_proj.bias"]
+    for parameter in block.parameters():
+        nn.init.zeros_(parameter)
+    close(source.state_dict(), before, 0)
+
+
+def with_extra_weight():
+    source = layer()
+    source.gate = nn.Parameter(torch.ones(1))
+    return source
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: layer(batch_first=False), "batch_first=True"),
+        (lambda: layer(activation=lambda x: x), "activation="),
+        (lambda: nn.MultiheadAttention(8, 2, add_bias_kv=True, batch_first=True), "add_bias_kv"),
+        (
+            lambda: nn.MultiheadAttention(8, 2, add_zero_attn=True, batch_first=True),
+            "add_zero_attn",
+        ),
+        (lambda: nn.TransformerDecoderLayer(8, 2), "TransformerDecoderLayer"),
+        (lambda: type("Mine", (nn.MultiheadAttention,), {})(8, 2), "Mine"),
+        (with_extra_weight, "drop these weights: gate"),
+    ],
+)
+def test_what_would_differ_is_refused_by_name(make, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        from_torch(make(), causal=False)
