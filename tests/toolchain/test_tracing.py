@@ -1,0 +1,161 @@
+"""torch.compile, torch.export and ONNX."""
+
+import io
+
+import onnxruntime
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+from torch.export import Dim
+
+import maskedlayers as ml
+from maskedlayers.functional import masked_softmax, next_token_loss
+from maskedlayers.models import GPT
+from tests.cases import CASES, MASKS, close, each_case, masks, poison, results
+
+HOLES = MASKS["holes"]
+OTHER_SIZES = [MASKS["left"][:, 1:], masks("0011111111111", "0000000000000"), masks("11011")]
+traceable = each_case(lambda case: case.traces)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def dynamic(layer):
+    # As with nn.Conv1d, torch needs a strided output to be longer than 1 to keep it dynamic.
+    strided = any(isinstance(m, ml.MaskedConv1d) and m.stride != (1,) for m in layer.modules())
+    axes = {0: Dim("batch"), 1: Dim.AUTO if strided else Dim("time")}
+    return axes, axes
+
+
+@traceable
+@pytest.mark.parametrize("dtype", [torch.bool, torch.long], ids=str)
+def test_compiled_outputs_and_gradients_match(case, dtype):
+    layer, x = case.build(), poison(case.input(HOLES), HOLES)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    expected = results(lambda x: layer(x, HOLES), layer, x)
+    close(results(lambda x: compiled(x, HOLES.to(dtype)), layer, x), expected)
+
+
+@traceable
+def test_new_masks_never_recompile_and_new_lengths_seldom(case):
+    layer, counter = case.build().eval(), CompileCounter()
+    compiled = torch.compile(layer, fullgraph=True, backend=counter)
+
+    def run(mask):
+        x = case.input(mask)
+        close(compiled(x, mask), layer(x, mask))
+
+    for mask in (HOLES, ~HOLES, HOLES | True, HOLES & False):
+        run(mask)
+    assert counter.frame_count == 1
+    for time in range(8, 17):
+        run(torch.rand(5, time) < 0.7)
+    assert counter.frame_count <= 3
+
+
+def test_inductor_trains_every_kind_of_layer_and_still_checks_values():
+    names = ["embedding", "learned", "llama_block", "residual", "batch_norm", "group_norm"]
+    names += ["tokenwise", "stack", "attention_pool"]
+    model = ml.MaskedSequential(*(CASES[name].build() for name in names))
+    compiled, tokens = (
+        torch.compile(model, fullgraph=True),
+        poison(CASES["gpt"].input(HOLES), HOLES),
+    )
+    expected = results(lambda x: model(x, HOLES), model, tokens)
+    close(results(lambda x: compiled(x, HOLES.long()), model, tokens), expected, 1e-3)
+    with pytest.raises(ValueError, match="got 2"):
+        compiled(tokens, HOLES * 2)
+    with pytest.raises(ValueError, match="got -100"):
+        compiled(tokens, torch.ones_like(HOLES).long())
+
+
+@pytest.mark.parametrize("name", ["gpt", "llama_block", "causal_modern"])
+@torch.no_grad()
+def test_a_long_cached_decode_compiles_a_few_times(name):
+    layer = GPT(11, 8, num_heads=2, num_layers=2) if name == "gpt" else CASES[name].build()
+    counter, cache, mask = CompileCounter(), ml.KVCache(), torch.rand(2, 105) < 0.8
+    compiled, x = torch.compile(layer, fullgraph=True, backend=counter), CASES[name].input(mask)
+    chunks = zip(x.split([5] + [1] * 100, 1), mask.split([5] + [1] * 100, 1), strict=True)
+    close(torch.cat([compiled(*chunk, cache=cache) for chunk in chunks], 1), layer(x, mask))
+    assert counter.frame_count <= 4
+
+
+def test_a_compiled_model_generates():
+    model, batch = CASES["gpt"].build(), ml.pad_batch([[1, 2, 3], [4], [5, 6], [7, 1]])
+
+    def end_row_i_at_step_3i(logits, tokens, mask):
+        logits[:, 0] = torch.where(3 * torch.arange(4) == tokens.shape[1] - 5, 1e9, -1e9)
+        return logits
+
+    options = {"max_new_tokens": 20, "eos_token_id": 0, "edit_logits": end_row_i_at_step_3i}
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    close(ml.generate(compiled, *batch, **options), ml.generate(model, *batch, **options), 0)
+
+
+@traceable
+@pytest.mark.parametrize("given", ["no mask", "integer mask"])
+def test_an_exported_program_runs_at_other_sizes(case, given):
+    layer, count = case.build().eval(), 1 if given == "no mask" else 2
+    example = (case.input(HOLES), HOLES.long())[:count]
+    program = torch.export.export(layer, example, dynamic_shapes=dynamic(layer)[:count])
+    assert "maskedlayers." not in program.graph_module.code
+    for mask in OTHER_SIZES:
+        inputs = (case.input(mask), mask.long())[:count]
+        close(program.module()(*inputs), layer(*inputs))
+
+
+def test_an_exported_program_still_checks_values():
+    model = GPT(11, 8, num_heads=2, num_layers=1, max_length=7)
+    example = (torch.ones(5, 7).long(), HOLES.long())
+    saved = io.BytesIO()
+    torch.export.save(torch.export.export(model, example, dynamic_shapes=dynamic(model)), saved)
+    saved.seek(0)
+    program, wide = torch.export.load(saved).module(), torch.ones(2, 9).long()
+    close(program(wide, wide.tril()), model(wide, wide.tril()))
+    with pytest.raises(RuntimeError, match="max_length=7"):
+        program(wide, wide)
+    with pytest.raises(RuntimeError, match="only 1 for real"):
+        program(wide, wide.tril() * 2)
+
+
+def test_the_functions_compile_and_export():
+    class Functions(torch.nn.Module):
+        def forward(self, logits, tokens):
+            mask = ml.lengths_to_mask(tokens[:, 0], tokens.shape[1], side="left")
+            weights = masked_softmax(logits @ logits.mT, ml.pairwise_mask(mask, causal=True))
+            losses = next_token_loss(logits, tokens, mask, target_mask=tokens > 0, reduction="none")
+            return weights, losses, next_token_loss(logits, tokens, mask)
+
+    module, example = Functions(), (torch.randn(3, 7, 5), torch.randint(5, (3, 7)))
+    other = (torch.randn(2, 9, 5), torch.randint(5, (2, 9)))
+    program = torch.export.export(module, example, dynamic_shapes=dynamic(module))
+    close(program.module()(*other), module(*other))
+    close(
+        torch.compile(module, fullgraph=True, backend="aot_eager", dynamic=True)(*other),
+        module(*other),
+    )
+
+
+@traceable
+def test_onnx_runtime_matches_at_other_sizes(case):
+    layer = case.build().eval()
+    example = (case.input(HOLES), HOLES.long())
+    onnx = torch.onnx.export(
+        layer, example, dynamic_shapes=dynamic(layer), dynamo=True, verbose=False
+    )
+    session = onnxruntime.InferenceSession(onnx.model_proto.SerializeToString())
+    for mask in OTHER_SIZES:
+        x = poison(case.input(mask), mask)
+        names = [each.name for each in session.get_inputs()]
+        (out,) = session.run(None, dict(zip(names, (x.numpy(), mask.long().numpy()), strict=True)))
+        close(torch.from_numpy(out), layer(x, mask))
+
+
+def test_the_rnn_refuses_export_and_compiles_with_graph_breaks():
+    layer, x = CASES["lstm"].build(), torch.randn(5, 7, 8)
+    with pytest.raises(Exception, match="MaskedRNN cannot be exported"):
+        torch.export.export(layer, (x, HOLES), strict=False)
+    close(torch.compile(layer, backend="aot_eager")(x, HOLES), layer(x, HOLES))

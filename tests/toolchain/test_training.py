@@ -1,0 +1,119 @@
+"""Mixed precision, checkpointing, torch.func, second derivatives and adapters."""
+
+import peft
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    apply_activation_checkpointing,
+)
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+import maskedlayers as ml
+from maskedlayers.functional import next_token_loss
+from tests.cases import CASES, MASKS, alone, close, each_case, poison, results
+
+HOLES = MASKS["holes"]
+
+
+@each_case()
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast_stays_close_and_keeps_the_padding_zero(case, dtype, path, device):
+    layer, mask = case.build().to(device), HOLES.to(device)
+    x = poison(case.input(mask).to(device), mask)
+    found = results(torch.autocast(device, dtype)(lambda x: layer(x, mask)), layer, x)
+    assert all(tensor.isfinite().all() for tensor in found.values())
+    close(found["out"], layer(x, mask), 8 * torch.finfo(dtype).eps)
+    assert not found["out"][2].any()
+
+
+@pytest.mark.parametrize("name", ["gpt", "llama_block"])
+@torch.no_grad()
+def test_a_cache_works_under_autocast(name, path):
+    layer, x, cache = CASES[name].build(), CASES[name].input(HOLES), ml.KVCache()
+    with torch.autocast("cpu", torch.bfloat16):
+        chunks = zip(x.split(2, 1), HOLES.split(2, 1), strict=True)
+        close(torch.cat([layer(*chunk, cache=cache) for chunk in chunks], 1), layer(x, HOLES), 0.05)
+
+
+@each_case()
+def test_checkpointing_gives_the_same_gradients(case, path):
+    layer, x = case.build(), poison(case.input(HOLES), HOLES)
+    found = results(lambda x: checkpoint(layer, x, HOLES, use_reentrant=False), layer, x)
+    close(found, results(lambda x: layer(x, HOLES), layer, x), 1e-6)
+
+
+@pytest.mark.parametrize("name", ["gpt", "encoder", "stack"])
+@pytest.mark.parametrize(
+    "kinds", [(ml.EncoderBlock, ml.DecoderBlock), (ml.MaskedLayer, nn.LayerNorm)]
+)
+def test_single_layers_inside_a_model_can_be_checkpointed(name, kinds, path):
+    model, x = CASES[name].build(), poison(CASES[name].input(HOLES), HOLES)
+    expected = results(lambda x: model(x, HOLES), model, x)
+    apply_activation_checkpointing(model, check_fn=lambda part: isinstance(part, kinds))
+    close(list(results(lambda x: model(x, HOLES), model, x).values()), list(expected.values()))
+
+
+@each_case(lambda case: case.traces)
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_per_sample_gradients(case):
+    layer, x = case.build().eval(), poison(case.input(HOLES), HOLES)
+
+    def loss(parameters, x, mask):
+        return torch.func.functional_call(layer, parameters, (x[None], mask[None])).sin().sum()
+
+    parameters = dict(layer.named_parameters())
+    gradient = torch.func.grad(loss, argnums=0 if parameters else 1)
+    found = torch.vmap(gradient, in_dims=(None, 0, 0))(parameters, x, HOLES.long())
+    for row in range(len(x)):
+        own = x[row : row + 1].requires_grad_(not parameters)
+        total = alone(layer, own, HOLES[row : row + 1]).sin().sum()
+        expected = torch.autograd.grad(total, list(parameters.values()) or own)
+        actual = [g[row] for g in found.values()] if parameters else [found[row : row + 1]]
+        close(actual, list(expected))
+
+
+def test_values_are_checked_under_vmap():
+    pool, x = ml.MaskedMeanPool(), torch.randn(5, 1, 7, 8)
+    with pytest.raises(ValueError, match="got 2"):
+        torch.vmap(pool)(x, HOLES[:, None] * 2)
+
+
+@each_case(lambda case: not case.ids)
+def test_second_derivatives(case, path):
+    layer, x = case.build().double(), case.input(HOLES).double().requires_grad_()
+    with sdpa_kernel(SDPBackend.MATH):  # As for torch's layers: the fused kernel has none.
+        assert torch.autograd.gradgradcheck(lambda x: layer(x, HOLES), x, fast_mode=True)
+
+
+def test_lora_attaches_by_name_and_trains(path):
+    model, tokens = CASES["gpt"].build(), CASES["gpt"].input(HOLES)
+    before = model(tokens, HOLES)
+    targets = ["q_proj", "k_proj", "v_proj", "out_proj", "up_proj", "down_proj"]
+    tuned = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=targets))
+    close(tuned(tokens, HOLES), before, 1e-6)
+    trained = [p for p in tuned.parameters() if p.requires_grad]
+    optimizer = torch.optim.Adam(trained, 0.02)
+    for _ in range(20):
+        optimizer.zero_grad()
+        (loss := next_token_loss(tuned(tokens, HOLES), tokens, HOLES)).backward()
+        optimizer.step()
+    assert len(trained) == 24
+    assert all(p.grad.any() for p in trained)
+    assert loss < 0.9 * next_token_loss(before, tokens, HOLES)
+    after, text = tuned(tokens, HOLES), ml.generate(tuned, tokens, max_new_tokens=3)
+    merged = tuned.merge_and_unload()
+    close((merged(tokens, HOLES), ml.generate(merged, tokens, max_new_tokens=3)), (after, text))
+
+
+@each_case(lambda case: any(type(part) is nn.Linear for part in case.make().modules()))
+def test_lora_reaches_every_linear_layer(case):
+    layer, x = case.build(), poison(case.input(HOLES), HOLES)
+    names = [name for name, part in layer.named_modules() if type(part) is nn.Linear]
+    tuned = peft.get_peft_model(
+        layer, peft.LoraConfig(target_modules=names, init_lora_weights=False)
+    )
+    found = results(lambda x: tuned(x, HOLES), tuned, x)
+    assert sum("lora" in name and bool(g.any()) for name, g in found.items()) == 2 * len(names)
+    close(found["out"], alone(layer, x, HOLES))
