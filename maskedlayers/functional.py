@@ -1,13 +1,13 @@
 """Masked reductions, softmax and the next-token loss, as plain functions."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from maskedlayers.checks import check_features, check_ids, check_tokens
-from maskedlayers.layout import Layout, close_up, is_readable, reopen, zero_padding
+from maskedlayers.layout import Layout, close_up, is_readable, real_rows, reopen, zero_padding
 from maskedlayers.masks import as_bool, as_mask, token_positions
 
 __all__ = [
@@ -50,13 +50,10 @@ def masked_max(x: Tensor, mask: Tensor | None = None) -> Tensor:
     >>> masked_max(torch.tensor([[[-3.0], [-1.0], [0.0]]]), torch.tensor([[1, 1, 0]]))
     tensor([[-1.]])
     """
-    check_features(x)
-    layout = Layout(x, mask)
-    if layout.index is not None:
-        return layout.reduce(x, _amax)
-    if layout.real is None:
-        return _amax(x)
-    real = layout.mask[..., None]
+    mask = _checked(x, mask)
+    if (rows := real_rows(x, mask)) is not None:
+        return torch.stack([_amax(row) for row in rows])
+    real = mask[..., None]
     return torch.where(real.any(1), _amax(torch.where(real, x, -torch.inf)), 0)
 
 
@@ -194,14 +191,29 @@ def _mean(x: Tensor, mask: Tensor) -> Tensor:
 
 
 def _sum(x: Tensor, mask: Tensor) -> Tensor:
-    # embedding_bag reads only the real tokens and copies nothing, but it overflows in half
-    # precision and has no second derivative.
-    plain = x.dtype == _wide(x) and not (x.requires_grad and torch.is_grad_enabled())
-    if plain and is_readable(mask) and x.numel() and x.shape[1] <= _MAX_BAG:
-        lengths, index = mask.sum(1), mask.flatten().nonzero()[:, 0]
-        return F.embedding_bag(index, x.flatten(0, 1), lengths.cumsum(0) - lengths, mode="sum")
+    if x.dtype == _wide(x) and is_readable(mask) and x.numel() and x.shape[1] <= _MAX_BAG:
+        return _BagSum.apply(x, mask)
     return zero_padding(x, mask).sum(1, dtype=_wide(x))
 
 
+class _BagSum(torch.autograd.Function):
+    """A sum that reads only the real tokens and copies nothing. Not for half precision.
+
+    The backward is our own, because that of `embedding_bag` has no derivative in turn.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mask: Tensor) -> Tensor:
+        lengths, index = mask.sum(1), mask.flatten().nonzero()[:, 0]
+        ctx.mask = mask.clone()
+        tokens = x.detach().flatten(0, 1)
+        return F.embedding_bag(index, tokens, lengths.cumsum(0) - lengths, mode="sum")
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        rows = torch.arange(1, len(gradient) + 1, device=gradient.device)[:, None] * ctx.mask
+        return F.embedding(rows, F.pad(gradient, (0, 0, 1, 0))), None  # Row 0 is the padding's.
+
+
 def _amax(x: Tensor) -> Tensor:
-    return x.amax(1) if x.shape[1] else x.sum(1)  # amax refuses an empty axis; its sum is zero.
+    return x.amax(-2) if x.shape[-2] else x.sum(-2)  # amax refuses an empty axis; its sum is zero.

@@ -6,6 +6,7 @@ Padding is always cleared by selection, since multiplying by the mask would keep
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from maskedlayers.checks import has_values
@@ -43,9 +44,9 @@ class Layout:
         if mask is None or (readable and self.mask.all()):
             self.groups = [(batch, time)]
         elif readable and x.numel() * (x.shape[-1] + time + width) >= MIN_WORK * min(batch, time):
-            lengths, self._rows = self.mask.sum(1).sort(stable=True)
-            row, slot = self.mask.index_select(0, self._rows).nonzero(as_tuple=True)
-            self.index = self._rows.index_select(0, row) * time + slot
+            lengths, rows = self.mask.sum(1).sort(stable=True)
+            row, slot = self.mask.index_select(0, rows).nonzero(as_tuple=True)
+            self.index = rows.index_select(0, row) * time + slot
             lengths, counts = lengths.unique_consecutive(return_counts=True)
             self.groups = list(zip(counts.tolist(), lengths.tolist(), strict=True))
 
@@ -77,10 +78,12 @@ class Layout:
         parts = tokens.split([rows * length for rows, length in self.groups])
         return [part.unflatten(0, group) for part, group in zip(parts, self.groups, strict=True)]
 
-    def reduce(self, x: Tensor, reduction: Callable[[Tensor], Tensor]) -> Tensor:
-        """On the packed path, reduce each group's (rows, length, dim): (batch, dim) in all."""
-        pooled = torch.cat([reduction(group) for group in self.split(self.pack(x))])
-        return pooled.index_select(0, self._rows.argsort())
+    def repeat(self, values: Tensor) -> Tensor:
+        """(batch, dim) to (tokens, dim): each token gets the values of its row."""
+        batch, time = self.mask.shape
+        if self.index is not None:
+            return values.index_select(0, self.index // time)
+        return values[:, None].expand(batch, time, values.shape[1]).flatten(0, 1)
 
     def _clear(self, x: Tensor) -> Tensor:
         if self.groups is not None:
@@ -98,6 +101,37 @@ def zero_padding(x: Tensor, mask: Tensor | None) -> Tensor:
     if layout.index is not None:
         return layout.unpack(layout.pack(x))  # Several times as fast as torch.where.
     return layout._clear(x) if layout.groups is None else x.clone()
+
+
+def real_rows(x: Tensor, mask: Tensor) -> list[Tensor] | None:
+    """Each row's real tokens, uncopied unless it has holes. None if a call a row would not pay."""
+    # Reading an element costs about as much as 32 multiply-adds in a matrix product.
+    if not is_readable(mask) or not x.numel() or 32 * x[0].numel() < MIN_WORK:
+        return None
+    starts, lengths = mask.int().argmax(1).tolist(), mask.sum(1).tolist()
+    runs = (mask[:, 0] + (mask[:, 1:] > mask[:, :-1]).sum(1)).tolist()
+    return [
+        row[starts[i] : starts[i] + lengths[i]] if runs[i] < 2 else row[mask[i]]
+        for i, row in enumerate(x.unbind())
+    ]
+
+
+def slide(
+    window: Callable[[Tensor], Tensor], x: Tensor, lengths: Tensor, size: int, stride: int
+) -> Tensor:
+    """`window(x)` for a sliding window, defined only where it lies within a row's `lengths`.
+
+    Where skipping pays, the rows are laid end to end and pass through as one.
+    """
+    if not is_readable(lengths):
+        return window(x)
+    rows = F.pad(x, (0, 0, 0, -x.shape[1] % stride)) if x.shape[1] % stride else x
+    spans = lengths + -lengths % stride  # Whole strides, so that each row starts a window.
+    layout = Layout(rows, torch.arange(rows.shape[1], device=x.device) < spans[:, None])
+    if layout.index is None:
+        return window(x)
+    line = window(F.pad(layout.pack(rows), (0, 0, 0, size))[None])[0]
+    return layout.spread(line.repeat_interleave(stride, 0)[: len(layout.index)])[:, ::stride]
 
 
 def close_up(x: Tensor, mask: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ def path(request, monkeypatch):
     if request.param == "packed":
         monkeypatch.setattr(layout, "MIN_WORK", 0)
     else:
-        for module in ("layout", "kernel", "functional"):
+        for module in ("layout", "kernel", "functional", "layers.rnn"):
             monkeypatch.setattr(f"maskedlayers.{module}.is_readable", lambda mask: False)
     return request.param
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from maskedlayers.checks import check_features, check_sizes
 from maskedlayers.layers.base import MaskedLayer
-from maskedlayers.layout import close_up, reopen, zero_padding
+from maskedlayers.layout import close_up, reopen, slide, zero_padding
 from maskedlayers.masks import as_mask, check_mask
 
 
@@ -68,11 +68,15 @@ class MaskedConv1d(MaskedLayer, nn.Conv1d):
         # A batch too narrow for the kernel would make conv1d raise: widen it, and trim the output.
         short = self._reach + 1 - (left + x.shape[1] + right)
         rows = F.pad(close_up(x, mask), (0, 0, left, right + torch.sym_max(short, 0)))
-        out = F.conv1d(rows.mT, self.weight, self.bias, self.stride, 0, self.dilation, self.groups)
+        lengths = left + mask.sum(1) + right
+        out = slide(self._convolve, rows, lengths, self._reach + 1, self.stride[0])
         if self._keeps_length:
-            return reopen(out.mT[:, : x.shape[1]], mask)
+            return reopen(out[:, : x.shape[1]], mask)
         mask = self.output_mask(mask)
-        return zero_padding(out.mT[:, : mask.shape[1]], mask)
+        return zero_padding(out[:, : mask.shape[1]], mask)
+
+    def _convolve(self, x: Tensor) -> Tensor:
+        return F.conv1d(x.mT, self.weight, self.bias, self.stride, 0, self.dilation, self.groups).mT
 
     def output_mask(self, mask: Tensor) -> Tensor:
         mask = check_mask(mask)

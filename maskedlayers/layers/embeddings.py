@@ -5,9 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskedlayers.cache import KVCache
-from maskedlayers.checks import check_features, check_ids, check_sizes, check_tokens
+from maskedlayers.checks import check_features, check_ids, check_sizes, check_tokens, has_values
 from maskedlayers.layers.base import MaskedLayer
 from maskedlayers.layout import Layout
+
+_FEW_TOKENS, _SLICES = 64, 16
 
 
 class TokenEmbedding(MaskedLayer):
@@ -57,4 +59,11 @@ class TokenEmbedding(MaskedLayer):
 
 
 def _head(x: Tensor, weight: Tensor) -> Tensor:
-    return F.linear(x, weight)
+    """`F.linear`. For the few tokens of a decoding step, a CPU does slices about twice as fast."""
+    few = has_values(x) and x.is_cpu and not torch.is_grad_enabled() and len(x) <= _FEW_TOKENS
+    if not few or x.dtype != torch.float32 or len(weight) < _SLICES * 256:
+        return F.linear(x, weight)
+    even = len(weight) - len(weight) % _SLICES
+    slices = weight[:even].unflatten(0, (_SLICES, -1))
+    parts = torch.bmm(x.expand(_SLICES, -1, -1), slices.mT)
+    return torch.cat([*parts, F.linear(x, weight[even:])], dim=1)

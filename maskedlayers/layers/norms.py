@@ -1,13 +1,13 @@
 """Norms whose statistics run over time, and so must leave the padding out. Channels are last."""
 
 import torch
-from einops import rearrange, repeat
+from einops import repeat
 from torch import Tensor, nn
 
 from maskedlayers.checks import check_features
-from maskedlayers.functional import masked_moments
+from maskedlayers.functional import masked_mean, masked_moments
 from maskedlayers.layers.base import MaskedLayer
-from maskedlayers.layout import Layout, zero_padding
+from maskedlayers.layout import Layout
 
 
 # Not an nn.BatchNorm1d, which `convert_sync_batchnorm` would swap for a layer without a mask.
@@ -31,8 +31,9 @@ class MaskedBatchNorm(MaskedLayer, nn.modules.batchnorm._NormBase):
             if self.training and self.track_running_stats:
                 self._track(mean[0].detach(), variance[0].detach(), layout.mask.sum())
         else:
-            mean, variance = self.running_mean, self.running_var
-        return layout.unpack(_normalize(self, tokens, mean, variance))
+            wide = torch.promote_types(x.dtype, torch.float32)
+            mean, variance = self.running_mean.to(wide), self.running_var.to(wide)
+        return layout.unpack(_shift(self, (tokens - mean) * _scale(self, variance)).to(x.dtype))
 
     def _track(self, mean: Tensor, variance: Tensor, count: Tensor) -> None:
         if self.running_mean is None or self.running_var is None:
@@ -59,24 +60,25 @@ class MaskedGroupNorm(MaskedLayer, nn.GroupNorm):
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         check_features(x, self.num_channels)
-        mean, variance = masked_moments(x, mask)
-        # A group's variance is that within its channels plus that between them.
-        group_mean = self._over_groups(mean)
-        variance = self._over_groups(variance + (mean - group_mean).square())
-        out = _normalize(self, zero_padding(x, mask), group_mean[:, None], variance[:, None])
-        return zero_padding(out, mask)
+        layout = Layout(x, mask)
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        centred = layout.pack(wide) - layout.repeat(self._group_means(wide, layout))
+        variance = self._group_means(layout.spread(centred.square()), layout)
+        return layout.unpack(
+            _shift(self, centred * layout.repeat(_scale(self, variance))).to(x.dtype)
+        )
 
-    def _over_groups(self, values: Tensor) -> Tensor:
-        """Replace each channel's value by the mean of its group."""
+    def _group_means(self, x: Tensor, layout: Layout) -> Tensor:
+        """For each row and channel, the mean over the real tokens and the channel's group."""
         size = self.num_channels // self.num_groups
-        means = rearrange(values, "batch (groups size) -> batch groups size", size=size).mean(-1)
+        means = masked_mean(x, layout.mask).unflatten(1, (self.num_groups, size)).mean(-1)
         return repeat(means, "batch groups -> batch (groups size)", size=size)
 
 
-def _normalize(
-    norm: MaskedBatchNorm | MaskedGroupNorm, x: Tensor, mean: Tensor, variance: Tensor
-) -> Tensor:
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    scale = (variance.to(dtype) + norm.eps).rsqrt()
-    out = (x - mean.to(dtype)) * (scale if norm.weight is None else scale * norm.weight)
-    return (out if norm.bias is None else out + norm.bias).to(x.dtype)
+def _scale(norm: MaskedBatchNorm | MaskedGroupNorm, variance: Tensor) -> Tensor:
+    scale = (variance + norm.eps).rsqrt()
+    return scale if norm.weight is None else scale * norm.weight
+
+
+def _shift(norm: MaskedBatchNorm | MaskedGroupNorm, x: Tensor) -> Tensor:
+    return x if norm.bias is None else x + norm.bias
