@@ -73,13 +73,13 @@ def contenders(
 def main() -> None:
     mask = skewed_mask(32, 256)
     title = f"6 x EncoderBlock(384, 12), 32 x 256, {mask.float().mean():.0%} real"
-    race(f"{title}, forward and backward", contenders(mask, True, NAMES))
+    race(f"{title}, forward and backward", contenders(mask, True, NAMES), 120)
 
     # The machine's rate is that of the largest product in the block, timed in the same rounds.
     lengths, dim = mask.sum(1), 384
     a, b = torch.randn(int(lengths.sum()), dim), torch.randn(4 * dim, dim)
     product = {"one matrix product": lambda: a @ b.T}
-    found = race(f"{title}, inference", contenders(mask, False, [*NAMES, NESTED]) | product, 20)
+    found = race(f"{title}, inference", contenders(mask, False, [*NAMES, NESTED]) | product, 60)
     rate = 2 * len(a) * b.numel() / found["one matrix product"]
     flops = 6 * int((24 * lengths * dim**2 + 4 * lengths**2 * dim).sum())
     share = flops / found["maskedlayers"] / rate

@@ -50,8 +50,8 @@ class Sight:
 def attend_within(
     q: Tensor, k: Tensor, v: Tensor, layout: Layout, sight: Sight, dropout: float
 ) -> Tensor:
-    """Self-attention among the tokens of one layout."""
-    if layout.groups is not None and not (sight.window and is_traced()):
+    """Self-attention among the tokens of one grouped layout."""
+    if not layout.static and not (sight.window and is_traced()):
         groups = zip(layout.split(q), layout.split(k), layout.split(v), strict=True)
         out = [_attend_unpadded(*group, sight, dropout).flatten(0, 1) for group in groups]
         return torch.cat(out) if len(out) > 1 else out[0]
@@ -114,6 +114,8 @@ def _attend_unpadded(q: Tensor, k: Tensor, v: Tensor, sight: Sight, dropout: flo
 def _attend_masked(
     q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor, sight: Sight, dropout: float
 ) -> Tensor:
+    if is_readable(key_mask) and q.shape[1] == 1 and sight.window is None and key_mask.all():
+        return _sdpa(q, k, v, dropout)  # An unpadded decoding step sees everything.
     allowed = sight.allowed(q.shape[1], key_mask)
     if sight.window is not None and is_readable(allowed) and allowed.any():
         start = int(allowed.any(1).any(0).nonzero()[0])  # The past beyond the window is not read.

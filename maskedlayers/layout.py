@@ -12,8 +12,8 @@ from torch import Tensor
 from maskedlayers.checks import has_values
 from maskedlayers.masks import as_mask
 
-# Packing costs a few operator calls for each distinct row length. With fewer multiply-adds than
-# this behind each such call, computing the padding is cheaper than avoiding it.
+# Skipping padding costs operator calls. With fewer multiply-adds than this behind each of them,
+# computing the padding is cheaper than avoiding it.
 MIN_WORK = 500_000
 
 
@@ -28,22 +28,32 @@ class Layout:
     The list holds only the real tokens where the mask can be read and skipping pays: the *packed*
     path. Otherwise it holds every slot, with the padding zeroed: the *static* path.
 
+    Args:
+        grouped: order the list by row length, for a layer that works on whole rows.
+        width: that of the result, where it dwarfs the width of `x`.
+
     Attributes:
         mask: checked and bool, (batch, time).
-        groups: the list as runs of equally long rows, `(rows, length)`; None on the static path.
+        static: whether the list may hold padding.
         index: each token's slot in the flattened batch; None if every slot is in the list.
+        groups: if `grouped` and not `static`, the list as runs of equal rows, `(rows, length)`.
     """
 
-    def __init__(self, x: Tensor, mask: Tensor | None, *, width: int = 0) -> None:
-        """`width` is that of the result, where it dwarfs the width of `x`."""
+    def __init__(
+        self, x: Tensor, mask: Tensor | None, *, grouped: bool = False, width: int = 0
+    ) -> None:
         self.mask = as_mask(mask, x)
-        self.groups: list[tuple[int, int]] | None = None
         self.index: Tensor | None = None
         batch, time = self.mask.shape
+        self.groups, self.static = [(batch, time)], False
         readable = is_readable(self.mask)
         if mask is None or (readable and self.mask.all()):
-            self.groups = [(batch, time)]
-        elif readable and x.numel() * (x.shape[-1] + time + width) >= MIN_WORK * min(batch, time):
+            return
+        if not readable or not _pays(x, width, grouped):
+            self.static = True
+        elif not grouped:
+            self.index = self.mask.flatten().nonzero()[:, 0]
+        else:
             lengths, rows = self.mask.sum(1).sort(stable=True)
             row, slot = self.mask.index_select(0, rows).nonzero(as_tuple=True)
             self.index = rows.index_select(0, row) * time + slot
@@ -53,7 +63,7 @@ class Layout:
     @property
     def real(self) -> Tensor | None:
         """Which tokens of the list are real, (tokens,); None if all are."""
-        return self.mask.flatten() if self.groups is None else None
+        return self.mask.flatten() if self.static else None
 
     def pack(self, x: Tensor) -> Tensor:
         """(batch, time, ...) to (tokens, ...), which may be a view of `x`."""
@@ -74,7 +84,6 @@ class Layout:
 
     def split(self, tokens: Tensor) -> list[Tensor]:
         """(tokens, ...) to one (rows, length, ...) view, free of padding, for each group."""
-        assert self.groups is not None
         parts = tokens.split([rows * length for rows, length in self.groups])
         return [part.unflatten(0, group) for part, group in zip(parts, self.groups, strict=True)]
 
@@ -86,9 +95,16 @@ class Layout:
         return values[:, None].expand(batch, time, values.shape[1]).flatten(0, 1)
 
     def _clear(self, x: Tensor) -> Tensor:
-        if self.groups is not None:
+        if not self.static:
             return x
         return torch.where(self.mask[(...,) + (None,) * (x.ndim - 2)], x, x.new_zeros(()))
+
+
+def _pays(x: Tensor, width: int, grouped: bool) -> bool:
+    batch, time = x.shape[:2]
+    work = x.numel() * (x.shape[-1] + width + time * grouped)
+    calls = min(batch, time) if grouped else 4  # One for each distinct length, or a few in all.
+    return work >= MIN_WORK * calls
 
 
 def zero_padding(x: Tensor, mask: Tensor | None) -> Tensor:
@@ -100,7 +116,7 @@ def zero_padding(x: Tensor, mask: Tensor | None) -> Tensor:
     layout = Layout(x, mask)
     if layout.index is not None:
         return layout.unpack(layout.pack(x))  # Several times as fast as torch.where.
-    return layout._clear(x) if layout.groups is None else x.clone()
+    return layout._clear(x) if layout.static else x.clone()
 
 
 def real_rows(x: Tensor, mask: Tensor) -> list[Tensor] | None:
@@ -108,10 +124,10 @@ def real_rows(x: Tensor, mask: Tensor) -> list[Tensor] | None:
     # Reading an element costs about as much as 32 multiply-adds in a matrix product.
     if not is_readable(mask) or not x.numel() or 32 * x[0].numel() < MIN_WORK:
         return None
-    starts, lengths = mask.int().argmax(1).tolist(), mask.sum(1).tolist()
+    starts, lengths = mask.max(1).indices.tolist(), mask.sum(1).tolist()
     runs = (mask[:, 0] + (mask[:, 1:] > mask[:, :-1]).sum(1)).tolist()
     return [
-        row[starts[i] : starts[i] + lengths[i]] if runs[i] < 2 else row[mask[i]]
+        row.narrow(0, starts[i], lengths[i]) if runs[i] < 2 else row[mask[i]]
         for i, row in enumerate(x.unbind())
     ]
 

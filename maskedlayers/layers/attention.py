@@ -118,7 +118,7 @@ class SelfAttention(Attention):
         self, x: Tensor, mask: Tensor | None, cache: KVCache | None = None
     ) -> tuple[Layout, Tensor, Tensor, Tensor]:
         check_features(x, self.dim)
-        layout = Layout(x, mask)
+        layout = Layout(x, mask, grouped=True)
         tokens = layout.pack(x)
         q, k, v = self._project(tokens, tokens)
         if self.rotary is not None:

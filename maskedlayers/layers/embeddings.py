@@ -9,7 +9,7 @@ from maskedlayers.checks import check_features, check_ids, check_sizes, check_to
 from maskedlayers.layers.base import MaskedLayer
 from maskedlayers.layout import Layout
 
-_FEW_TOKENS, _SLICES = 64, 16
+_FEW_TOKENS, _SLICE = 64, 256
 
 
 class TokenEmbedding(MaskedLayer):
@@ -61,9 +61,10 @@ class TokenEmbedding(MaskedLayer):
 def _head(x: Tensor, weight: Tensor) -> Tensor:
     """`F.linear`. For the few tokens of a decoding step, a CPU does slices about twice as fast."""
     few = has_values(x) and x.is_cpu and not torch.is_grad_enabled() and len(x) <= _FEW_TOKENS
-    if not few or x.dtype != torch.float32 or len(weight) < _SLICES * 256:
+    if not few or x.dtype != torch.float32 or len(weight) < 8 * _SLICE:
         return F.linear(x, weight)
-    even = len(weight) - len(weight) % _SLICES
-    slices = weight[:even].unflatten(0, (_SLICES, -1))
-    parts = torch.bmm(x.expand(_SLICES, -1, -1), slices.mT)
-    return torch.cat([*parts, F.linear(x, weight[even:])], dim=1)
+    even = len(weight) - len(weight) % _SLICE
+    slices = weight[:even].unflatten(0, (-1, _SLICE))
+    rows = x.expand(len(slices), -1, -1)
+    parts = torch.bmm(slices, rows.mT).mT if len(x) <= 2 else torch.bmm(rows, slices.mT)
+    return torch.cat([parts.transpose(0, 1).flatten(1), F.linear(x, weight[even:])], dim=1)
