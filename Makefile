@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q
+
+.PHONY: help demo test test-hub test-package lint bench
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "  make %-14s %s\n", $$1, $$2 }'
+
+demo: $(VENV)/.demo ## Train an encoder, a GPT and a custom layer on toy tasks
+	$(BIN)/python examples/train_encoder.py
+	$(BIN)/python examples/train_gpt.py
+	$(BIN)/python examples/custom_layer.py
+
+test: $(VENV)/.dev ## Run the tests, the doctests, the docs' code and the examples, offline
+	$(PYTEST) -n auto --maxprocesses 4 --dist worksteal
+
+test-hub: $(VENV)/.dev ## Compare with published models (downloads about 700 MB)
+	$(PYTEST) -m hub
+
+test-package: $(VENV)/.dev ## Build the package, and try it from the wheel and from git
+	bash tests/package.sh $(BIN)/python
+
+lint: $(VENV)/.dev ## Run ruff on all code and mypy on the package
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# glibc would otherwise return large temporaries to the system, and the page faults of getting
+# them back would cost the padded peers more than they cost us.
+bench: $(VENV)/.dev ## Time us against the peers; ONLY="encoder pools" picks some
+	MALLOC_MMAP_THRESHOLD_=4000000000 MALLOC_TRIM_THRESHOLD_=4000000000 \
+		$(BIN)/python -m benchmarks $(ONLY)
+
+$(VENV)/.demo: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -c requirements-dev.txt -e . numpy torchinfo tqdm
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.demo
+	$(BIN)/python -m pip install -q -r requirements-dev.txt
+	touch $@

@@ -1,0 +1,161 @@
+"""Each example, run as a script. Those for published models get tiny local ones."""
+
+import io
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+import maskedlayers as ml
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+CHINESE = "".join(f"第{n}天，山上的雨停了，河里的水很清。\n" for n in range(40))
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    def run(name, *arguments, stdin=""):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
+        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def percentages(text):
+    return [float(number) for number in re.findall(r"([\d.]+)%", text)]
+
+
+def local_model(folder, name, auto, max_length=64):
+    """A random model with a token for each byte."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>")
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}<end>{% endfor %}"
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 257}
+    config = transformers.AutoConfig.for_model(name, max_position_embeddings=max_length, **sizes)
+    auto.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+@pytest.mark.parametrize("name", sorted(file.stem for file in EXAMPLES.glob("*.py")))
+def test_every_example_has_help(name, run, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        run(name, "--help")
+    assert capsys.readouterr().out.startswith("usage:")
+
+
+def test_the_encoder_learns_and_needs_its_mask(run):
+    _, *scores = percentages(run("train_encoder", "--steps", 150))
+    assert scores[0] == scores[2] == scores[4] > 90
+    assert scores[5] < scores[4] - 10
+
+
+def test_the_encoder_reads_files_as_users_save_them(run, tmp_path):
+    texts = [CHINESE, "".join(f"On day {n} the café was shut.\n" for n in range(40))]
+    files, outputs = [tmp_path / "a.txt", tmp_path / "b.txt"], []
+    for encoding, newline in (("utf-8", "\n"), ("utf-8-sig", " \r\n\r\n")):
+        for file, text in zip(files, texts, strict=True):
+            file.write_bytes(text.replace("\n", newline).encode(encoding))
+        outputs.append(run("train_encoder", "--steps", 20, "--text", *files))
+    assert outputs[0] == outputs[1]
+    assert percentages(outputs[0])[1] == 100
+    for content, message in [
+        (CHINESE.encode("gbk"), "UTF-8"),
+        (b"", "at least 5"),
+        (b"a " * 600, "line 1"),
+    ]:
+        files[0].write_bytes(content)
+        with pytest.raises(SystemExit, match=message):
+            run("train_encoder", "--text", *files)
+
+
+def test_the_gpt_learns_its_toy_task(run):
+    assert percentages(run("train_gpt"))[0] >= 99
+
+
+def test_the_gpt_trains_on_chinese_and_keeps_its_weights(run, tmp_path):
+    text, weights = tmp_path / "text.txt", tmp_path / "weights.pt"
+    text.write_bytes(CHINESE.replace("\n", "\r\n").encode("utf-8-sig"))
+    trained = run("train_gpt", "--text", text, "--steps", 40, "--save", weights)
+    assert "山上的雨" in trained
+    assert run("train_gpt", "--text", text, "--load", weights) == trained
+    with pytest.raises(SystemExit, match="never saw"):
+        run("train_gpt", "--load", weights)
+    with pytest.raises(SystemExit, match="written by --save"):
+        run("train_gpt", "--load", text)
+
+
+def test_the_custom_layer_stacks_and_learns(run):
+    out = run("custom_layer")
+    assert re.search(r"SqueezeExcite: \S+ +\[8, \d+, 32\]", out)
+    assert percentages(out)[0] > 90
+
+
+def test_only_the_masked_time_series_model_agrees_with_itself(run):
+    assert re.findall(r"they (\w+)", run("train_timeseries", "--steps", 30)) == ["agree", "differ"]
+
+
+def test_the_leak_is_found_as_the_docs_show(run):
+    report, verdict = run("find_the_leak").split("\n\n")
+    assert verdict == "FixedClassifier passes.\n"
+    assert "First to leak: 'norm' (BatchNorm1d)" in report
+    assert report.splitlines()[1] in (EXAMPLES.parent / "docs" / "debugging.md").read_text("utf-8")
+
+
+def test_training_under_torchrun():
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--nnodes=1"]
+    launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    out = subprocess.check_output([*launch, EXAMPLES / "train_distributed.py"], timeout=300)
+    assert float(out.split()[-1]) < 0.5
+
+
+def test_completing_a_batch_equals_completing_each_prompt(run, tmp_path):
+    local_model(tmp_path, "llama", transformers.AutoModelForCausalLM)
+    options = ["--model", tmp_path, "--temperature", 0]
+    apart = [run("complete", prompt, *options) for prompt in ("A long one", "B")]
+    assert run("complete", "A long one", "B", *options) == "".join(apart)
+
+
+def test_embedding_ranks_the_query_itself_first(run, tmp_path):
+    local_model(tmp_path, "bert", transformers.AutoModel)
+    out = run("embed", "cat", "a much longer sentence", "cat", "--model", tmp_path)
+    assert out.splitlines()[1].split() == ["1.000", "cat"]
+
+
+def test_chat_prints_whole_characters_and_reads_no_turn_twice(run, tmp_path, monkeypatch):
+    tokenizer = local_model(tmp_path, "llama", transformers.AutoModelForCausalLM, max_length=30)
+    reply, prompts, stream = tokenizer.encode("好🙂<end>"), [], ml.stream
+
+    def scripted(model, prompt, **options):
+        def say_reply(logits, tokens, mask):
+            next_id = torch.tensor([reply[tokens.shape[1] - prompt.shape[1]]])
+            return torch.nn.functional.one_hot(next_id, 257).log()
+
+        prompts.append(tokenizer.decode(prompt[0]))
+        return stream(model, prompt, edit_logits=say_reply, **options)
+
+    monkeypatch.setattr(ml, "stream", scripted)
+    out = run("chat", "--model", tmp_path, stdin="hi\nmore\nand more\n")
+    assert prompts == ["hi<end>", "more<end>"]
+    assert out.count("bot> 好🙂\n") == 2
+    assert "context of 30 tokens is full" in out
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("complete", r"Tyger Tyger,.+"), ("embed", r"bread\?\n.*Knead"), ("chat", r"bot> .*Paris")],
+)
+def test_the_published_models_make_sense(name, expected, run):
+    assert re.search(expected, run(name, stdin="What is the capital of France?\n"))
