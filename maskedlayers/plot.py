@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 __all__ = ["plot_attention", "plot_mask", "record_attention"]
 
 _OPEN, _BLOCKED = "#2b6cb0", "#d9d9d9"
-_MAX_TICKS, _MAX_PANELS = 32, 64
+_MAX_TICKS, _MAX_PANELS = 24, 64
 
 
 @contextmanager
@@ -69,8 +69,8 @@ def plot_mask(
 ) -> "Figure":
     """Draw a padding mask, (batch, time), or attention masks, ([batch,] queries, keys).
 
-    A square 2-D mask is read as an attention mask if it is causal, and otherwise as a padding mask;
-    `pairwise` overrules that. `labels` names the tokens. `ax` is one Axes for each panel.
+    A 2-D mask is read as padding, unless it is a square triangle or band; `pairwise` overrules
+    that. `labels` names the tokens. `ax` is one Axes for each panel.
 
     >>> from maskedlayers import causal_mask
     >>> figure = plot_mask(causal_mask(3), labels=["the", "cat", "sat"])
@@ -81,8 +81,8 @@ def plot_mask(
     if mask.ndim not in (2, 3) or mask.numel() == 0:
         raise ValueError(f"mask must be a non-empty 2-D or 3-D tensor, got {describe(mask)}")
     if pairwise is None:
-        square = mask.shape[0] == mask.shape[1] > 1
-        pairwise = mask.ndim == 3 or (square and torch.equal(mask, torch.ones_like(mask).tril()))
+        banded = torch.equal(mask[1:, 1:], mask[:-1, :-1]) and len(mask.unique()) > 1
+        pairwise = mask.ndim == 3 or (mask.shape[0] == mask.shape[1] and banded)
     panels = mask.reshape(-1, *mask.shape[-2:]).float()
     rows = labels if pairwise and mask.shape[-2] == mask.shape[-1] else None
     names = ("key", "query") if pairwise else ("time", "row")

@@ -24,6 +24,7 @@ def images(figure):
         (HOLES.float().requires_grad_(), 1, ["real", "padding"]),
         (ml.lengths_to_mask([2, 1]), 1, ["real", "padding"]),
         (ml.causal_mask(500), 1, ["may attend", "blocked"]),
+        (~ml.causal_mask(4), 1, ["may attend", "blocked"]),
         (ml.pairwise_mask(HOLES), 5, ["may attend", "blocked"]),
     ],
 )
