@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from maskedlayers.checks import check_features, check_sizes
+from maskedlayers.checks import check_features, check_sizes, is_exported
 from maskedlayers.layers.base import MaskedLayer
 from maskedlayers.layout import close_up, reopen, slide, zero_padding
 from maskedlayers.masks import as_mask, check_mask
@@ -67,7 +67,7 @@ class MaskedConv1d(MaskedLayer, nn.Conv1d):
         left, right = self._sides
         # A batch too narrow for the kernel would make conv1d raise: widen it, and trim the output.
         short = self._reach + 1 - (left + x.shape[1] + right)
-        rows = F.pad(close_up(x, mask), (0, 0, left, right + torch.sym_max(short, 0)))
+        rows = F.pad(close_up(x, mask), (0, 0, left, right + _at_least_zero(short)))
         lengths = left + mask.sum(1) + right
         out = slide(self._convolve, rows, lengths, self._reach + 1, self.stride[0])
         if self._keeps_length:
@@ -84,7 +84,12 @@ class MaskedConv1d(MaskedLayer, nn.Conv1d):
             return mask
         # An output is real if its window starts early enough to end inside the padded row.
         slack = sum(self._sides) - self._reach
-        end = torch.sym_max(mask.shape[1] + slack, 0)
+        end = _at_least_zero(mask.shape[1] + slack)
         starts = torch.arange(0, end, self.stride[0], device=mask.device)
         lengths = mask.sum(1, keepdim=True)
         return (starts < lengths + slack) & (lengths > 0)
+
+
+def _at_least_zero(size: int) -> int:
+    # In torch 2.6 export would fix the size at a plain `max`, and compile cannot trace `sym_max`.
+    return torch.sym_max(size, 0) if is_exported() else max(size, 0)

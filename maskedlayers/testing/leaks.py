@@ -166,9 +166,9 @@ def _blame_change(subject: Subject, probe: Probe) -> tuple[str, list[str]]:
     subject.run(probe.after, trace=second)
 
     def same(a: Tensor, b: Tensor) -> bool:
-        # While tokens stay in their slots even half precision repeats exactly, and a leak may
-        # start smaller than it ends.
-        tolerance = subject.tolerance(moved=True) if probe.moves_tokens else 1e-5
+        # A leak may start smaller than it ends. While tokens stay in their slots, even half
+        # precision repeats exactly.
+        tolerance = subject.tolerance(moved=True) / 4 if probe.moves_tokens else 1e-5
         return a.shape == b.shape and not differs(a, b, tolerance).any()
 
     def judge(a: Tensor, b: Tensor) -> bool | None:

@@ -83,7 +83,11 @@ def worker(rank, store, job, arguments):
     [
         (every_layer_under_ddp, ()),
         (gpt_weighted_by_tokens, (False,)),
-        (gpt_weighted_by_tokens, (True,)),
+        pytest.param(
+            gpt_weighted_by_tokens,
+            (True,),
+            marks=pytest.mark.skipif(torch.__version__ < (2, 7), reason="FSDP2 needs a GPU there"),
+        ),
     ],
     ids=["ddp, every layer", "ddp, gpt", "fsdp2, gpt"],
 )

@@ -1,6 +1,7 @@
 """torch.compile, torch.export and ONNX."""
 
 import io
+from functools import partial
 
 import onnxruntime
 import pytest
@@ -15,6 +16,7 @@ from tests.cases import CASES, MASKS, close, each_case, masks, poison, results
 
 HOLES = MASKS["holes"]
 OTHER_SIZES = [MASKS["left"][:, 1:], masks("0011111111111", "0000000000000"), masks("11011")]
+export = partial(torch.export.export, strict=False)  # The default, except in old releases.
 traceable = each_case(lambda case: case.traces)
 
 
@@ -26,7 +28,8 @@ def fresh_compiler():
 def dynamic(layer):
     # As with nn.Conv1d, torch needs a strided output to be longer than 1 to keep it dynamic.
     strided = any(isinstance(m, ml.MaskedConv1d) and m.stride != (1,) for m in layer.modules())
-    axes = {0: Dim("batch"), 1: Dim.AUTO if strided else Dim("time")}
+    batch, time = (Dim(name, max=10**6) for name in ("batch", "time"))  # torch 2.6 needs a bound.
+    axes = {0: batch, 1: Dim.AUTO if strided else time}
     return axes, axes
 
 
@@ -100,7 +103,7 @@ def test_a_compiled_model_generates():
 def test_an_exported_program_runs_at_other_sizes(case, given):
     layer, count = case.build().eval(), 1 if given == "no mask" else 2
     example = (case.input(HOLES), HOLES.long())[:count]
-    program = torch.export.export(layer, example, dynamic_shapes=dynamic(layer)[:count])
+    program = export(layer, example, dynamic_shapes=dynamic(layer)[:count])
     assert "maskedlayers." not in program.graph_module.code
     for mask in OTHER_SIZES:
         inputs = (case.input(mask), mask.long())[:count]
@@ -111,7 +114,7 @@ def test_an_exported_program_still_checks_values():
     model = GPT(11, 8, num_heads=2, num_layers=1, max_length=7)
     example = (torch.ones(5, 7).long(), HOLES.long())
     saved = io.BytesIO()
-    torch.export.save(torch.export.export(model, example, dynamic_shapes=dynamic(model)), saved)
+    torch.export.save(export(model, example, dynamic_shapes=dynamic(model)), saved)
     saved.seek(0)
     program, wide = torch.export.load(saved).module(), torch.ones(2, 9).long()
     close(program(wide, wide.tril()), model(wide, wide.tril()))
@@ -131,7 +134,7 @@ def test_the_functions_compile_and_export():
 
     module, example = Functions(), (torch.randn(3, 7, 5), torch.randint(5, (3, 7)))
     other = (torch.randn(2, 9, 5), torch.randint(5, (2, 9)))
-    program = torch.export.export(module, example, dynamic_shapes=dynamic(module))
+    program = export(module, example, dynamic_shapes=dynamic(module))
     close(program.module()(*other), module(*other))
     close(
         torch.compile(module, fullgraph=True, backend="aot_eager", dynamic=True)(*other),
@@ -157,5 +160,5 @@ def test_onnx_runtime_matches_at_other_sizes(case):
 def test_the_rnn_refuses_export_and_compiles_with_graph_breaks():
     layer, x = CASES["lstm"].build(), torch.randn(5, 7, 8)
     with pytest.raises(Exception, match="MaskedRNN cannot be exported"):
-        torch.export.export(layer, (x, HOLES), strict=False)
+        export(layer, (x, HOLES))
     close(torch.compile(layer, backend="aot_eager")(x, HOLES), layer(x, HOLES))
