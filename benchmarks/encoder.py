@@ -104,7 +104,7 @@ def chart() -> None:
     shares, figure = [0.0, 0.2, 0.4, 0.6, 0.8], Figure((9, 3.6), layout="constrained")
     for axes, train in zip(figure.subplots(1, 2), (True, False), strict=True):
         names = NAMES if train else [*NAMES, NESTED]
-        found = [medians(contenders(even_mask(16, 256, s), train, names), 0) for s in shares]
+        found = [medians(contenders(even_mask(8, 256, s), train, names), 0) for s in shares]
         for name in names:
             times = [each[name] * 1e3 for each in found]
             axes.plot([100 * s for s in shares], times, marker="o", label=name)

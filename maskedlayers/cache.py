@@ -1,6 +1,5 @@
 """What causal layers remember between the chunks of a sequence."""
 
-import copy
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -75,6 +74,8 @@ class KVCache:
         """Go back to earlier lengths: one for each row, or one for all."""
         now = self.lengths
         lengths = torch.as_tensor(lengths, device=now.device)
+        if lengths.shape == (0,):  # What `lengths` was before the first chunk.
+            lengths = torch.zeros_like(now)
         if lengths.shape not in ((), now.shape) or (lengths > now).any():
             raise ValueError(
                 f"cannot truncate rows of lengths {now.tolist()} to {lengths.tolist()}. "
@@ -145,11 +146,18 @@ class KVCache:
                 "call them inside `with cache.step():`."
             )
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "KVCache":
-        """A separate cache for the same model, whose layers are not copied."""
-        twin = copy.copy(self)
+    def __contains__(self, layer: nn.Module) -> bool:
+        return layer in self._entries
+
+    def __copy__(self) -> "KVCache":
+        """A separate cache for the same model."""
+        twin = KVCache()
+        twin._entries, twin._has_model = self._entries, self._has_model
         twin.select(range(len(self.lengths)))
         return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "KVCache":
+        return self.__copy__()  # The layers are keys, and must not be copied.
 
     def __repr__(self) -> str:
         return f"KVCache(lengths={self.lengths.tolist()})"

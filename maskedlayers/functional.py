@@ -214,6 +214,11 @@ class _BagSum(torch.autograd.Function):
         rows = torch.arange(1, len(gradient) + 1, device=gradient.device)[:, None] * ctx.mask
         return F.embedding(rows, F.pad(gradient, (0, 0, 1, 0))), None  # Row 0 is the padding's.
 
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return _sum(tangent, ctx.mask)
+
 
 def _amax(x: Tensor) -> Tensor:
-    return x.amax(-2) if x.shape[-2] else x.sum(-2)  # amax refuses an empty axis; its sum is zero.
+    # amax refuses an empty axis, whose sum is the zeros that we want.
+    return x.sum(-2) if x.shape[-2] == 0 else x.amax(-2)

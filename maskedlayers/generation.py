@@ -1,18 +1,16 @@
 """Batched generation with a cache, from prompts padded in any way."""
 
-import inspect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from maskedlayers.cache import KVCache
 from maskedlayers.checks import check_sizes, check_tokens, describe
-from maskedlayers.functional import masked_last
 from maskedlayers.layers.positions import LearnedPositions, LengthLimit
-from maskedlayers.layers.routing import unwrap
 from maskedlayers.masks import as_mask
+from maskedlayers.runner import Runner
 from maskedlayers.sampling import Sampler
 
 EditLogits = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -102,11 +100,11 @@ def stream(
     _check_room(model, mask, cache, max_new_tokens)
     sampler = Sampler(temperature, top_k, top_p, generator)
     ends = _end_ids(eos_token_id).to(tokens.device)
-    return _steps(_Runner(model, cache), tokens, mask, max_new_tokens, ends, sampler, edit_logits)
+    return _steps(Runner(model, cache), tokens, mask, max_new_tokens, ends, sampler, edit_logits)
 
 
 def _steps(
-    run: "_Runner",
+    run: Runner,
     tokens: Tensor,
     mask: Tensor,
     count: int,
@@ -136,58 +134,6 @@ def _steps(
             logits = run(token[:, None], alive[:, None])
 
 
-class _Runner:
-    """Feeds a chunk to the model, and returns each row's next logits, (batch, vocab_size).
-
-    Finished rows are dropped from a cache of our own. The caller's must keep its rows, so there
-    they go on as padding, which the layers skip.
-    """
-
-    def __init__(self, model: nn.Module, cache: KVCache | None) -> None:
-        self.model, self.shared = model, cache is not None
-        self.cache = KVCache() if cache is None else cache
-        self.rows: Tensor | None = None
-        self.last_only = "last_only" in inspect.signature(unwrap(model).forward).parameters
-
-    @torch.no_grad()
-    def __call__(self, tokens: Tensor, mask: Tensor) -> Tensor:
-        if self.shared or mask.any(1).all():
-            return self._logits(tokens, mask)
-        busy = mask.any(1)
-        keep = busy if self.rows is None else busy[self.rows]
-        if not keep.all():
-            self.cache.select(keep)
-        self.rows = busy
-        logits = self._logits(tokens[busy], mask[busy])
-        return logits.new_zeros(len(busy), logits.shape[1]).index_put_((busy,), logits)
-
-    def _logits(self, tokens: Tensor, mask: Tensor) -> Tensor:
-        with _evaluating(self.model), self.cache.step():
-            before = self.cache.lengths.sum()
-            if self.last_only:
-                logits = self.model(tokens, mask, cache=self.cache, last_only=True)
-            else:
-                logits = masked_last(self.model(tokens, mask, cache=self.cache), mask)
-            if self.cache.lengths.sum() == before:
-                raise ValueError(
-                    f"{type(self.model).__name__} did not use its cache, so it would forget the "
-                    "prompt. Pass `cache=cache` on to its attention and position layers."
-                )
-        return logits
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    training = [module for module in model.modules() if module.training]
-    try:
-        for module in training:
-            module.training = False
-        yield
-    finally:
-        for module in training:
-            module.training = True
-
-
 def _edited(edit_logits: EditLogits, logits: Tensor, tokens: Tensor, mask: Tensor) -> Tensor:
     edited = edit_logits(logits, tokens, mask)
     if not isinstance(edited, Tensor) or edited.shape != logits.shape:
@@ -195,11 +141,12 @@ def _edited(edit_logits: EditLogits, logits: Tensor, tokens: Tensor, mask: Tenso
     return edited
 
 
-def _end_ids(eos_token_id: int | Sequence[int] | None) -> Tensor:
-    ends = torch.as_tensor([] if eos_token_id is None else eos_token_id).flatten()
-    for end in ends.tolist():
+def _end_ids(eos_token_id: Any) -> Tensor:
+    ids = eos_token_id.tolist() if hasattr(eos_token_id, "tolist") else eos_token_id
+    ends = [] if ids is None else list(ids) if isinstance(ids, Iterable) else [ids]
+    for end in ends:
         check_sizes(0, eos_token_id=end)
-    return ends.long()
+    return torch.tensor([int(end) for end in ends], dtype=torch.long)
 
 
 def _check_room(model: nn.Module, mask: Tensor, cache: KVCache | None, count: int) -> None:

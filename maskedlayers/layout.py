@@ -119,6 +119,11 @@ def zero_padding(x: Tensor, mask: Tensor | None) -> Tensor:
     return layout._clear(x) if layout.static else x.clone()
 
 
+def ordinary_token(x: Tensor) -> Tensor:
+    """A (dim,) filler for where zeros would be singular: positive, and not constant."""
+    return torch.linspace(0.25, 0.75, x.shape[-1], device=x.device).to(x.dtype)
+
+
 def real_rows(x: Tensor, mask: Tensor) -> list[Tensor] | None:
     """Each row's real tokens, uncopied unless it has holes. None if a call a row would not pay."""
     # Reading an element costs about as much as 32 multiply-adds in a matrix product.

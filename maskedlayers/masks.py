@@ -1,6 +1,7 @@
 """Making and checking masks. True means a real token, or that attention is allowed."""
 
 from collections.abc import Iterable, Sequence
+from numbers import Real
 from typing import Literal
 
 import torch
@@ -58,7 +59,9 @@ def as_mask(mask: Tensor | None, x: Tensor, *, name: str = "mask") -> Tensor:
         return torch.ones(batch, time, dtype=torch.bool, device=x.device)
     if isinstance(mask, Tensor) and mask.shape != (batch, time):
         fix = "Give one entry per token, with the batch first; lengths_to_mask converts lengths."
-        if mask.shape[-2:] == (time, time):
+        if mask.ndim == 2 and mask.shape[0] == batch and mask.shape[1] > time:
+            fix = "Give one entry per token. With a cache, the mask covers only the new tokens."
+        elif time > 1 and mask.shape[-2:] == (time, time):
             fix = (
                 "A mask only marks padding. If this is a causal mask, leave it out: "
                 "causality is built in to CausalSelfAttention, DecoderBlock and GPT."
@@ -114,6 +117,8 @@ def pad_batch(
     >>> tokens.tolist(), mask.tolist()
     ([[5, 0], [6, 7]], [[True, False], [True, True]])
     """
+    if not isinstance(value, Real):
+        raise TypeError(f"value must be a number, got {value!r}. Any will do: the mask hides it.")
     rows = [torch.as_tensor(sequence) for sequence in sequences]
     if any(row.ndim == 0 for row in rows):
         raise ValueError("sequences holds a single number. For one sequence pass [sequence].")
@@ -126,6 +131,8 @@ def pad_batch(
                 f"on {known[0].device} and {describe(row)} on {row.device}"
             )
     real = torch.cat(known)
+    if real.dtype in (torch.uint16, torch.uint32):  # Common for stored ids; torch barely has them.
+        real = real.long()
     mask = lengths_to_mask([len(row) for row in rows], side=side).to(real.device)
     batch = real.new_full((*mask.shape, *real.shape[1:]), value)
     batch[mask] = real

@@ -80,11 +80,12 @@ def test_truncating_forgets_even_nan():
     close(layer(x[:, 2:], cache=cache), layer(x)[:, 2:])
 
 
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
 @torch.no_grad()
-def test_a_deep_copy_is_a_separate_cache_for_the_same_model():
+def test_a_copy_is_a_separate_cache_for_the_same_model(duplicate):
     model, tokens, cache = gpt(), torch.randint(11, (2, 6)), ml.KVCache()
     in_chunks(model, tokens[:, :4], torch.ones(2, 4), [3, 1], cache)
-    twin = copy.deepcopy(cache)
+    twin = duplicate(cache)
     model(tokens[:, 4:5], cache=cache)
     model(tokens[:, 4:5] * 0, cache=twin)
     close(model(tokens[:, 5:], cache=cache), model(tokens)[:, 5:])
@@ -151,3 +152,11 @@ def test_two_stacks_share_a_cache_inside_one_step():
 
     x = torch.randn(5, 7, 8)
     close(in_chunks(model, x, HOLES, 2, ml.KVCache()), (first + second)(x, HOLES))
+
+
+def test_the_first_turn_can_be_taken_back():
+    model, tokens, cache = gpt(), torch.randint(11, (2, 3)), ml.KVCache()
+    before = cache.lengths
+    first = model(tokens, cache=cache)
+    cache.truncate(before)
+    close(model(tokens, cache=cache), first)

@@ -155,6 +155,7 @@ def test_sampling_follows_the_distribution(options, expected):
         ({"top_k": 0}, "top_k"),
         ({"top_p": 1.5}, "top_p"),
         ({"eos_token_id": [1.5]}, "eos_token_id"),
+        ({"eos_token_id": "</s>"}, "eos_token_id"),
         ({"generator": 3}, "manual_seed"),
         ({"cache": {}}, "KVCache"),
     ],
@@ -182,7 +183,7 @@ def test_a_model_that_ignores_its_cache_is_refused():
         def forward(self, tokens, mask, cache):
             return super().forward(tokens, mask)
 
-    with pytest.raises(ValueError, match="did not use its cache"):
+    with pytest.raises(ValueError, match=r"block\.attention.*did not use the cache"):
         ml.generate(Forgetful(), torch.ones(1, 2).long(), max_new_tokens=2)
 
 
@@ -191,3 +192,35 @@ def test_logits_that_leave_no_choice_are_refused():
         ml.generate(
             gpt(), torch.tensor([[1]]), max_new_tokens=1, edit_logits=lambda x, *_: x - torch.inf
         )
+
+
+@pytest.mark.parametrize(
+    "layer", [ml.SinusoidalPositions(16), ml.MaskedConv1d(16, 16, 2, 1, "causal")]
+)
+def test_one_layer_left_out_of_the_cache_is_refused(layer):
+    class Partly(Mine):
+        def forward(self, tokens, mask, cache):
+            return self.head(
+                self.block(self.extra(self.embedding(tokens), mask), mask, cache=cache)
+            )
+
+    model, cache = Partly(), ml.KVCache()
+    model.extra = layer
+    with pytest.raises(ValueError, match=r"extra.*did not use the cache"):
+        ml.generate(model, torch.ones(1, 2).long(), max_new_tokens=2, cache=cache)
+    assert cache.lengths.tolist() == []
+
+
+def test_a_decoder_with_a_context_for_each_row_keeps_its_rows():
+    class Translator(Mine):
+        def forward(self, tokens, mask, cache):
+            x = self.block(self.embedding(tokens), mask, cache=cache)
+            return self.head(x + self.cross(x, mask, context=self.encoder(self.source)))
+
+    model, prompts = Translator(), torch.tensor([[1], [2], [3]])
+    model.encoder, model.cross = ml.EncoderBlock(16, 2), ml.CrossAttention(16, 2)
+    model.source = torch.randn(3, 4, 16)
+    free, _ = ml.generate(model, prompts, max_new_tokens=5)
+    new, mask = ml.generate(model, prompts, max_new_tokens=5, eos_token_id={free[0, 0].item()})
+    assert mask[0].sum() < mask.sum(1).max()
+    close(new[mask], free[:, : mask.shape[1]][mask], 0)

@@ -77,3 +77,10 @@ print(*set(sys.modules) - before)"""
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "maskedlayers" in loaded
     assert not {"matplotlib", "transformers", "torchinfo", "tqdm", "pytest"} & set(loaded)
+
+
+def test_pad_batch_takes_ids_stored_as_uint16_and_names_a_missing_pad_id():
+    tokens, _ = ml.pad_batch([torch.tensor([50256], dtype=torch.uint16), []])
+    assert tokens.tolist() == [[50256], [0]]
+    with pytest.raises(TypeError, match="got None"):
+        ml.pad_batch([[1]], value=None)

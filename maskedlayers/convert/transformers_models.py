@@ -93,7 +93,7 @@ def _gpt2(source: Any, weights: Weights) -> GPT:
 
     def block(prefix: str) -> DecoderBlock:
         attention = CausalSelfAttention(dim, config.n_head, dropout=config.attn_pdrop)
-        activation = _activation(config.activation_function)
+        activation = _activation(config.activation_function, source, f"{prefix}.mlp.act")
         mlp = FeedForward(dim, hidden_dim=config.n_inner, activation=activation)
         block = DecoderBlock(
             dim, dropout=config.resid_pdrop, attention=attention, feed_forward=mlp, norm=norm()
@@ -142,7 +142,7 @@ def _llama(source: Any, weights: Weights) -> GPT:
         mlp = GatedFeedForward(
             dim,
             hidden_dim=config.intermediate_size,
-            activation=_activation(config.hidden_act),
+            activation=_activation(config.hidden_act, source, f"{prefix}.mlp.act_fn"),
             bias=config.mlp_bias,
         )
         block = DecoderBlock(dim, attention=attention, feed_forward=mlp, norm=norm())
@@ -184,14 +184,16 @@ def _language_model(source: Any, weights: Weights, name: str, layers: MaskedSequ
 
 def _bert(source: Any, weights: Weights) -> SequenceEncoder:
     config, dim = source.config, source.config.hidden_size
-    _require(config, is_decoder=False, add_cross_attention=False)
+    _require(config, is_decoder=False, is_causal=False, add_cross_attention=False)
     _require(config, position_embedding_type="absolute")
     norm = partial(nn.LayerNorm, dim, config.layer_norm_eps)
     heads, dropout = config.num_attention_heads, config.hidden_dropout_prob
 
     def block(prefix: str) -> EncoderBlock:
         attention = SelfAttention(dim, heads, dropout=config.attention_probs_dropout_prob)
-        activation = _activation(config.hidden_act)
+        activation = _activation(
+            config.hidden_act, source, f"{prefix}.intermediate.intermediate_act_fn"
+        )
         mlp = FeedForward(dim, hidden_dim=config.intermediate_size, activation=activation)
         block = EncoderBlock(
             dim,
@@ -237,7 +239,13 @@ def _require(config: Any, **supported: object) -> None:
             raise ValueError(f"cannot convert {option}={found!r}: only {value!r} is reproduced")
 
 
-def _activation(name: str) -> nn.Module:
+def _activation(name: str, source: nn.Module, path: str) -> nn.Module:
     if name not in _ACTIVATIONS:
         raise ValueError(f"cannot convert the activation {name!r}: only {', '.join(_ACTIVATIONS)}")
-    return _ACTIVATIONS[name]()
+    activation, x = _ACTIVATIONS[name](), torch.linspace(-4, 4, 17, device="cpu")
+    owner, _, attribute = path.rpartition(".")
+    if not torch.allclose(
+        activation(x), getattr(source.get_submodule(owner), attribute)(x), 0, 1e-5
+    ):
+        raise ValueError(f"cannot convert '{path}': it is not the {name!r} that the config names")
+    return activation

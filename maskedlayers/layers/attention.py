@@ -82,6 +82,8 @@ class SelfAttention(Attention):
     torch.Size([1, 3, 8])
     """
 
+    sees_future = True
+
     def __init__(
         self,
         dim: int,
@@ -146,6 +148,7 @@ class CausalSelfAttention(SelfAttention):
     """
 
     causal_mask: Tensor
+    sees_future = False
 
     def __init__(
         self,

@@ -24,6 +24,8 @@ class MaskedLayer(nn.Module):
     """
 
     takes_cache = False
+    sees_future = False
+    """True if the layer's own code is known to read later tokens, so that decoders refuse it."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

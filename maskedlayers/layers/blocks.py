@@ -8,7 +8,7 @@ from maskedlayers.cache import KVCache, cache_step
 from maskedlayers.checks import check_features
 from maskedlayers.layers.attention import CausalSelfAttention, SelfAttention
 from maskedlayers.layers.base import MaskedLayer
-from maskedlayers.layers.routing import check_layer, ends_time, run_layer, takes_mask, unwrap
+from maskedlayers.layers.routing import check_layer, ends_time, run_layer, run_per_token, takes_mask
 from maskedlayers.layers.tokenwise import FeedForward
 from maskedlayers.layout import zero_padding
 from maskedlayers.masks import as_mask
@@ -38,10 +38,12 @@ class Block(MaskedLayer):
         feed_forward = FeedForward(dim, dropout=dropout) if feed_forward is None else feed_forward
         norm = nn.LayerNorm(dim) if norm is None else norm
         for part in (attention, feed_forward, norm):
-            check_layer(part)
-            if ends_time(part):
-                raise TypeError(f"{type(part).__name__} ends the time axis: put it after the block")
-        self._check_attention(unwrap(attention), num_heads)
+            self._check_part(part)
+        if num_heads not in (None, getattr(attention, "num_heads", num_heads)):
+            raise ValueError(
+                f"num_heads={num_heads}, but the attention handed in has {attention.num_heads}. "
+                "Leave num_heads out."
+            )
 
         self.dim, self.norm_first = dim, norm_first
         self.attention_norm = norm
@@ -63,32 +65,41 @@ class Block(MaskedLayer):
                 (self.feed_forward_norm, self.feed_forward, self.feed_forward_dropout),
             ):
                 if self.norm_first:
-                    x = x + dropout(run_layer(layer, _normed(norm, x, mask, cache), mask, cache))
+                    x = _add(
+                        x, dropout(run_layer(layer, _normed(norm, x, mask, cache), mask, cache))
+                    )
                 else:
-                    x = _normed(norm, x + dropout(run_layer(layer, x, mask, cache)), mask, cache)
+                    x = _add(x, dropout(run_layer(layer, x, mask, cache)))
+                    x = _normed(norm, x, mask, cache)
         return x if self.norm_first else zero_padding(x, mask)
 
-    def _check_attention(self, attention: nn.Module, num_heads: int | None) -> None:
-        if not isinstance(attention, SelfAttention):
-            return
-        if not isinstance(attention, self._attention):
-            raise TypeError(
-                f"{type(attention).__name__} sees the future. "
-                f"Give {type(self).__name__} a CausalSelfAttention, or use an EncoderBlock."
-            )
-        if num_heads not in (None, attention.num_heads):
-            raise ValueError(
-                f"num_heads={num_heads}, but the attention handed in has {attention.num_heads}. "
-                "Leave num_heads out."
-            )
+    def _check_part(self, part: nn.Module) -> None:
+        check_layer(part)
+        if ends_time(part):
+            raise TypeError(f"{type(part).__name__} ends the time axis: put it after the block")
+        for layer in part.modules():
+            if getattr(layer, "sees_future", False) and not self._attention.sees_future:
+                raise TypeError(
+                    f"{type(layer).__name__} sees the future. Give {type(self).__name__} causal "
+                    "parts, such as CausalSelfAttention and nn.LayerNorm, or use an EncoderBlock."
+                )
 
     def extra_repr(self) -> str:
         return "" if self.norm_first else "norm_first=False"
 
 
+def _add(x: Tensor, branch: Tensor) -> Tensor:
+    if branch.shape != x.shape:  # It might broadcast.
+        raise ValueError(
+            f"a part of the block turns {tuple(x.shape)} into {tuple(branch.shape)}. "
+            "The attention and the feed-forward must keep the shape."
+        )
+    return x + branch
+
+
 def _normed(norm: nn.Module, x: Tensor, mask: Tensor, cache: KVCache | None) -> Tensor:
     # The padding is finite here, and what comes next ignores it: torch's norms need no clearing.
-    return run_layer(norm, x, mask, cache) if takes_mask(norm) else norm(x)
+    return run_layer(norm, x, mask, cache) if takes_mask(norm) else run_per_token(norm, x, mask)
 
 
 class EncoderBlock(Block):

@@ -12,7 +12,8 @@ from maskedlayers.layout import close_up, reopen, slide, zero_padding
 from maskedlayers.masks import as_mask, check_mask
 
 
-class MaskedConv1d(MaskedLayer, nn.Conv1d):
+# Not an nn.Conv1d, which an adapter such as LoRA would take for channels-first and unmasked.
+class MaskedConv1d(MaskedLayer, nn.modules.conv._ConvNd):
     """`nn.Conv1d`, with its arguments and `state_dict`, on each row alone. Channels are last.
 
     `padding` may also be "causal", which pads on the left only. If the length is kept, outputs stay
@@ -45,21 +46,23 @@ class MaskedConv1d(MaskedLayer, nn.Conv1d):
             raise ValueError(
                 f"padding must be a number, 'same', 'valid' or 'causal', got {padding!r}"
             )
-        shape = (in_channels, out_channels, kernel_size, stride)
-        torch_padding = 0 if padding == "causal" else padding
-        super().__init__(*shape, torch_padding, dilation, groups, bias, "zeros", device, dtype)
-        check_sizes(kernel_size=self.kernel_size[0], stride=self.stride[0])
-        check_sizes(dilation=self.dilation[0])
-
-        self._reach = reach = self.dilation[0] * (self.kernel_size[0] - 1)
+        size, step, gap = _single(kernel_size), _single(stride), _single(dilation)
+        check_sizes(kernel_size=size, stride=step, dilation=gap)
+        self._reach = reach = gap * (size - 1)
         if isinstance(padding, str):
-            self.padding = padding
             sides = {"same": (reach // 2, reach - reach // 2), "causal": (reach, 0)}
             self._sides = sides.get(padding, (0, 0))
         else:
-            self._sides = (int(self.padding[0]), int(self.padding[0]))
+            self._sides = (_single(padding), _single(padding))
             check_sizes(0, padding=self._sides[0])
-        self._keeps_length = self.stride[0] == 1 and sum(self._sides) == reach
+        self._keeps_length = step == 1 and sum(self._sides) == reach
+        if padding == "same" and step != 1:
+            raise ValueError("padding='same' cannot be strided. Give a number, or use 'causal'.")
+
+        shape = (in_channels, out_channels, (size,), (step,), (0,), (gap,), False, (0,), groups)
+        super().__init__(*shape, bias, "zeros", device, dtype)
+        self.padding = padding if isinstance(padding, str) else self._sides[:1]
+        self.sees_future = self._sides[0] < reach
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         check_features(x, self.in_channels)
@@ -88,6 +91,10 @@ class MaskedConv1d(MaskedLayer, nn.Conv1d):
         starts = torch.arange(0, end, self.stride[0], device=mask.device)
         lengths = mask.sum(1, keepdim=True)
         return (starts < lengths + slack) & (lengths > 0)
+
+
+def _single(size: int | tuple[int]) -> int:
+    return size[0] if isinstance(size, tuple | list) and len(size) == 1 else size
 
 
 def _at_least_zero(size: int) -> int:

@@ -21,6 +21,8 @@ class MaskedBatchNorm(MaskedLayer, nn.modules.batchnorm._NormBase):
     tensor([-1.,  1.,  0.])
     """
 
+    sees_future = True
+
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         check_features(x, self.num_features)
         layout = Layout(x, mask)
@@ -57,6 +59,8 @@ class MaskedGroupNorm(MaskedLayer, nn.GroupNorm):
     >>> MaskedGroupNorm(1, 1, affine=False)(x, mask).flatten().round()
     tensor([-1.,  1.,  0.])
     """
+
+    sees_future = True
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         check_features(x, self.num_channels)

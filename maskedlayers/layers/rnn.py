@@ -28,7 +28,7 @@ class MaskedRNN(MaskedLayer):
         super().__init__()
         if not isinstance(rnn, nn.RNNBase):
             raise TypeError(f"MaskedRNN wraps an nn.RNN, nn.GRU or nn.LSTM, got {describe(rnn)}")
-        self.rnn = rnn
+        self.rnn, self.sees_future = rnn, rnn.bidirectional
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         return self._run(x, mask, exact_state=False)[0]

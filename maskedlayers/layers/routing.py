@@ -2,12 +2,13 @@
 
 from typing import Any, TypeGuard
 
+import torch
 from torch import Tensor, nn
 
 from maskedlayers.cache import KVCache
 from maskedlayers.checks import check_features
 from maskedlayers.layers.base import MaskedLayer
-from maskedlayers.layout import zero_padding
+from maskedlayers.layout import ordinary_token, zero_padding
 
 # Matched by `forward`, so that a subclass counts only if it computes the same thing.
 _PER_TOKEN = tuple(
@@ -38,7 +39,7 @@ _TWINS: tuple[tuple[Any, str], ...] = (
 def unwrap(module: nn.Module) -> nn.Module:
     """The module inside `torch.compile`, `checkpoint_wrapper` or a peft adapter."""
     if not isinstance(module, MaskedLayer):
-        for name in ("_orig_mod", "_checkpoint_wrapped_module", "base_layer"):
+        for name in ("_orig_mod", "_checkpoint_wrapped_module", "base_layer", "original_module"):
             if (inner := module._modules.get(name)) is not None:
                 return unwrap(inner)
     return module
@@ -102,16 +103,24 @@ def check_layer(module: nn.Module) -> None:
         )
 
 
+def run_per_token(module: nn.Module, x: Tensor, mask: Tensor) -> Tensor:
+    """Call one of torch's per-token modules on finite padding, which is finite in the result."""
+    if x.dtype == torch.float16:
+        # On a constant token a norm keeps 1 / sqrt(eps) for backward, which may overflow.
+        x = torch.where(mask[..., None], x, ordinary_token(x))
+    return module(x)
+
+
 def run_layer(module: nn.Module, x: Tensor, mask: Tensor, cache: KVCache | None = None) -> Tensor:
     """Call a masked or per-token module so that it keeps the contract."""
     layer = unwrap(module)
     if not isinstance(layer, MaskedLayer):
         check_layer(module)  # Plain assignment can swap a layer without passing any other check.
         if isinstance(layer, nn.Linear):
-            check_features(x, layer.in_features)
+            check_features(x, layer.in_features or None)  # A lazy layer says 0.
         elif x.is_floating_point():
             check_features(x)
-        return zero_padding(module(zero_padding(x, mask)), mask)
+        return zero_padding(run_per_token(module, zero_padding(x, mask), mask), mask)
     if cache is None:
         return module(x, mask)
     if not layer.takes_cache:

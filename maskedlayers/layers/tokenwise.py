@@ -7,7 +7,7 @@ from maskedlayers.cache import KVCache
 from maskedlayers.checks import check_features, check_sizes, check_tokens, describe
 from maskedlayers.layers.base import MaskedLayer
 from maskedlayers.layers.routing import refuse_mixing
-from maskedlayers.layout import Layout
+from maskedlayers.layout import Layout, ordinary_token
 
 
 class Tokenwise(MaskedLayer):
@@ -51,9 +51,8 @@ def _stand_in(tokens: Tensor, real: Tensor) -> Tensor:
 
     Zeros will not do, as a module such as `x / x.norm()` has no finite gradient there.
     """
-    spare = torch.linspace(0.25, 0.75, tokens.shape[1], device=tokens.device).to(tokens.dtype)
     first = torch.cat([real, real.new_ones(1)]).int().argmax(0, keepdim=True)
-    return torch.cat([tokens.detach(), spare[None]]).index_select(0, first)
+    return torch.cat([tokens.detach(), ordinary_token(tokens)[None]]).index_select(0, first)
 
 
 class FeedForward(MaskedLayer):

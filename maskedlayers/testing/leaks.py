@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from maskedlayers.checks import describe
 from maskedlayers.layers.base import MaskedPool
+from maskedlayers.layers.containers import MaskedSequential
 from maskedlayers.masks import as_mask
 from maskedlayers.testing import probes
 from maskedlayers.testing.probes import Batch, Probe
@@ -58,6 +59,9 @@ def check_padding(
                 )
             _check_numbers(subject, batch)
             _check_input_gradient(subject, batch, strict=False)
+            # A model that uses batch statistics even in evaluation owes nothing to a row alone.
+            if not subject.training and _holds(subject, probes.other_rows_probe(batch)):
+                _compare(subject, [probes.alone_probe(batch)], "padding")
         for subject.training in (False, True) if strict else ():
             for probe in _compare(subject, probes.strict_probes(batch, subject.pooled), "padding"):
                 _check_zeros(subject, probe.after)
@@ -75,7 +79,7 @@ def check_causal(
 ) -> None:
     """Raise `LeakError` if an output depends on a later token. Arguments as for `check_padding`.
 
-    It runs the module twice for each position, so keep `x` short. Without a mask it calls
+    It runs the module four times for each position, so keep `x` short. Without a mask it calls
     `module(x)` if the signature allows; otherwise, and for `call`, the mask is all True.
 
     >>> from maskedlayers import DecoderBlock
@@ -160,6 +164,11 @@ def _compare(subject: Subject, candidates: Iterable[Probe], kind: str) -> list[P
     return judged
 
 
+def _holds(subject: Subject, probe: Probe) -> bool:
+    before, after = subject.real(probe.before), subject.real(probe.after)
+    return not differs(before, after, subject.tolerance(moved=probe.moves_tokens)).any()
+
+
 def _blame_change(subject: Subject, probe: Probe) -> tuple[str, list[str]]:
     first, second = Trace(probe.before.watched), Trace(probe.after.watched)
     subject.run(probe.before, trace=first)
@@ -223,7 +232,8 @@ def _check_zeros(subject: Subject, batch: Batch) -> None:
     unreal = ~subject.output_mask(batch.mask)
     padded = subject.run(batch)[unreal]
     # The contract ends at a pool, and what follows one may add a bias to an empty row.
-    may_follow = subject.pooled and not isinstance(subject.module, MaskedPool)
+    stacked = any(isinstance(m, MaskedSequential) and m.ends_time for m in subject.module.modules())
+    may_follow = subject.pooled and (stacked or not isinstance(subject.module, MaskedPool))
     if (wrong := ~padded.isfinite() if may_follow else padded != 0).any():
         gap, place = _worst(torch.where(wrong, padded.abs(), 0), unreal)
         finding = f"Padded outputs are not zero, {_mode(subject)}: up to {gap}, at {place}."

@@ -56,11 +56,12 @@ def other_values(batch: Batch, seed: int, *, extreme: bool = False) -> Tensor:
         low, high = real.amin(0), real.amax(0)
         high = torch.where(high > low, high, low + low.abs() + 1)
         return torch.lerp(low, high, (draw.round() if extreme else draw).to(x.dtype))
-    ids = real.unique()
-    if len(ids) == 1:
-        ids = torch.cat([ids, (ids == 0).to(ids.dtype)]).sort().values
-    hops = 1 + (draw * (len(ids) - 1)).long()
-    return ids[(torch.searchsorted(ids, x.contiguous()) + hops) % len(ids)]
+    # Whole tokens, since each field of one may have a vocabulary of its own.
+    known = real.long().unique(dim=0)
+    known = (torch.cat([known, (known == 0).long()]) if len(known) == 1 else known).to(x.dtype)
+    pick = (draw.reshape(*x.shape[:2], -1)[..., 0] * len(known)).long()
+    same = (known[pick] == x).reshape(*x.shape[:2], -1).all(-1)
+    return known[(pick + same) % len(known)]
 
 
 def with_padding(batch: Batch) -> Batch:
@@ -81,7 +82,7 @@ def content_probes(batch: Batch) -> Iterator[Probe]:
 def amount_probes(batch: Batch) -> Iterator[Probe]:
     """The same real tokens at full width and cut off, so that batch statistics agree as well."""
     slots = torch.arange(batch.mask.shape[1], device=batch.mask.device)
-    ends = ((slots + 1) * batch.mask).amax(1)
+    ends = _ends(batch.mask)
     ends = ends[ends > 0]
     shortest = int(ends.min())
     # Very short rows expose a maximum that the padding's zeros can win.
@@ -121,12 +122,25 @@ def strict_probes(batch: Batch, pooled: bool) -> Iterator[Probe]:
     after = Batch(torch.cat([x, zero_padding(x[:1], empty)]), torch.cat([mask, empty]))
     yield Probe("an empty row in the batch", batch, after, in_training=not pooled)
 
-    if len(mask) > 1:
-        first = torch.zeros_like(mask)
-        first[mask.any(1).int().argmax()] = True
-        changed = torch.where(_along(first, x), x, other_values(batch, 2))
-        before, after = Batch(x, mask, first), Batch(changed, mask, first)
-        yield Probe("the other rows", before, after, in_training=False)
+    yield other_rows_probe(batch)
+
+
+def other_rows_probe(batch: Batch) -> Probe:
+    """New values in all rows but the shortest."""
+    x, mask, own = batch.x, batch.mask, _only_row(batch, _shortest(batch))
+    changed = torch.where(_along(own, x), x, other_values(batch, 2))
+    return Probe(
+        "the other rows", Batch(x, mask, own), Batch(changed, mask, own), in_training=False
+    )
+
+
+def alone_probe(batch: Batch) -> Probe:
+    """The shortest row with no longer one beside it, for models that trim a batch themselves."""
+    row = _shortest(batch)
+    alone = batch.take(row[None]).cut(int(_ends(batch.mask)[row]))
+    cause = "the amount of padding (a row in its batch against that row alone)"
+    before = Batch(batch.x, batch.mask, _only_row(batch, row))
+    return Probe(cause, before, alone, in_training=False, narrows=True)
 
 
 def future_probes(batch: Batch) -> Iterator[Probe]:
@@ -139,6 +153,25 @@ def future_probes(batch: Batch) -> Iterator[Probe]:
             changed = torch.where(_along(later, x), other_values(batch, cut), x)
             cause = f"later tokens (those from position {cut} on)"
             yield Probe(cause, Batch(x, mask, earlier), Batch(changed, mask, earlier))
+    half = (int(_ends(mask).max()) + 1) // 2
+    cause = f"how many later tokens there are (from position {half} on)"
+    yield Probe(
+        cause, Batch(x, mask, slots < half), batch.cut(half), in_training=False, narrows=True
+    )
+
+
+def _ends(mask: Tensor) -> Tensor:
+    """The slot after each row's last real token."""
+    return (torch.arange(1, mask.shape[1] + 1, device=mask.device) * mask).amax(1)
+
+
+def _shortest(batch: Batch) -> Tensor:
+    ends = _ends(batch.mask)
+    return ends.masked_fill(ends == 0, batch.mask.shape[1] + 1).argmin()
+
+
+def _only_row(batch: Batch, row: Tensor) -> Tensor:
+    return (torch.arange(len(batch.mask), device=row.device) == row)[:, None]
 
 
 def _along(mask: Tensor, x: Tensor) -> Tensor:

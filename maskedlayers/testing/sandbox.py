@@ -3,6 +3,7 @@
 import copy
 import random
 import sys
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
+
+_CONTAINERS = (dict, OrderedDict, defaultdict, list, set)  # A subclass may not let us refill it.
 
 
 class Snapshot:
@@ -23,16 +26,18 @@ class Snapshot:
         tensors = [*module.parameters(), *module.buffers()]
         if any(nn.parameter.is_lazy(tensor) for tensor in tensors):
             raise ValueError("the module has lazy parameters. Run it once before checking it.")
-        self._tensors = [(tensor, tensor.detach().clone()) for tensor in tensors]
+        self._tensors = [(t, t.detach().clone(), t.requires_grad) for t in tensors]
         attributes = [vars(part) for part in module.modules()]
-        held = [v for each in attributes for v in each.values() if isinstance(v, dict | list | set)]
+        held = [v for each in attributes for v in each.values() if type(v) in _CONTAINERS]
         self._containers: list[Any] = [(each, copy.copy(each)) for each in attributes + held]
 
     def restore(self) -> None:
         for container, content in self._containers:
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(content)
-        for tensor, value in self._tensors:
+        for tensor, value, requires_grad in self._tensors:
+            if tensor.requires_grad != requires_grad:
+                tensor.requires_grad_(requires_grad)
             if tensor.is_sparse or not torch.equal(tensor, value):
                 tensor.data.copy_(value)  # Through .data, so that a pending backward still runs.
 

@@ -1,5 +1,6 @@
 """The module under test: calling it, finding its real outputs, and comparing them."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -37,7 +38,7 @@ class Subject:
     ) -> None:
         self.module, self.call, self.mask_dtype = module, call, mask_dtype
         self.restore = Snapshot(module).restore
-        self.training, self.pooled = False, False
+        self.training, self.pooled, self._per_token = False, False, False
         self._tolerance = tolerance
         self._dtypes = {parameter.dtype for parameter in module.parameters()}
 
@@ -48,8 +49,7 @@ class Subject:
         self.restore()
         self.module.train(self.training)
         for part in self.module.modules():
-            if isinstance(part, nn.RNNBase):  # cuDNN has no backward in evaluation mode.
-                part.training, part.dropout = True, 0.0
+            _switch_off_dropout(part)
         if trace is not None:
             trace.attach(self.module)
         x, mask = batch.x.clone(), batch.mask.to(self.mask_dtype, copy=True)
@@ -61,6 +61,8 @@ class Subject:
                 f"cannot check a module that returns {describe(result if out is None else out)} "
                 f"for {len(x)} rows. Use call= to return a tensor with the batch first."
             )
+        if self._per_token and (missing := self.output_mask(mask).shape[1] - out.shape[1]) > 0:
+            out = torch.cat([out, out.new_zeros(len(out), missing, *out.shape[2:])], dim=1)
         self._dtypes |= {x.dtype, out.dtype}
         if torch.is_autocast_enabled(x.device.type):
             self._dtypes.add(torch.get_autocast_dtype(x.device.type))
@@ -80,12 +82,12 @@ class Subject:
     def survey(self, batch: Batch) -> None:
         """Learn whether the output is pooled, and make sure that a check can prove something."""
         shapes = [(batch.mask, self.run(batch).shape)]
-        time = batch.mask.shape[1]
+        time, longest = batch.mask.shape[1], int(batch.mask.sum(1).max())
         closed = Batch(close_up(batch.x, batch.mask), close_up(batch.mask, batch.mask))
-        for narrow in (closed.cut(time - 1), closed.cut(time // 2)):
+        for narrow in (closed.cut(time - 1), closed.cut(max(longest // 2, 1))):
             with suppress(Exception):  # A right model may need its full width.
                 shapes.append((narrow.mask, self.run(narrow).shape))
-        per_token = all(self.output_mask(mask).shape == shape[:2] for mask, shape in shapes)
+        per_token = all(_spans(shape, self.output_mask(mask)) for mask, shape in shapes)
         constant = all(shape == shapes[0][1] for _, shape in shapes)
         if not per_token and not constant:
             raise ValueError(
@@ -95,6 +97,7 @@ class Subject:
                 "second, move it there with call=."
             )
         self.pooled = not per_token or getattr(self.module, "ends_time", False)
+        self._per_token = not self.pooled
 
     def responds(self, batch: Batch) -> bool:
         """Whether other input changes the real outputs at all."""
@@ -122,5 +125,27 @@ class Subject:
             if not leaves or not real.requires_grad:
                 return {}
             mix = torch.randn(real.shape, generator=torch.Generator().manual_seed(0)).to(real)
-            found = torch.autograd.grad(real, list(leaves.values()), mix, materialize_grads=True)
+            try:
+                found = torch.autograd.grad(real, [*leaves.values()], mix, materialize_grads=True)
+            except RuntimeError as error:
+                if "checkpoint" not in str(error).lower():
+                    raise
+                warnings.warn("gradients were not checked: turn checkpointing off", stacklevel=1)
+                return {}
         return {name: gradient.to_dense() for name, gradient in zip(leaves, found, strict=True)}
+
+
+def _spans(shape: torch.Size, mask: Tensor) -> bool:
+    """Whether a shape is per token. It may end at the last real one, as unpacking an RNN's does."""
+    used = int(mask.any(0).flip(0).cumsum(0).count_nonzero())
+    return shape[:2] in (mask.shape, (len(mask), used))
+
+
+def _switch_off_dropout(part: Any) -> None:
+    """By attribute, which also reaches an RNN's kernel and checkpointing's second pass."""
+    if isinstance(part, nn.modules.dropout._DropoutNd):
+        part.p = 0.0
+    if isinstance(vars(part).get("dropout"), float):
+        part.dropout = 0.0
+    if isinstance(part, nn.RNNBase):  # cuDNN has no backward in evaluation mode.
+        part.training = True

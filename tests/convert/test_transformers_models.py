@@ -93,6 +93,7 @@ def test_bert_takes_a_pool():
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "'linear'"),
         ("llama", {"hidden_act": "relu2"}, "'relu2'"),
+        ("bert", {"is_causal": True}, "is_causal"),
         ("bert", {"is_decoder": True}, "is_decoder"),
         ("bert", {"position_embedding_type": "relative_key"}, "relative_key"),
         ("mistral", {"num_key_value_heads": 2}, "MistralForCausalLM"),
@@ -107,6 +108,13 @@ def test_no_weight_is_dropped_silently():
     source = small("gpt2")
     source.lm_head.bias = nn.Parameter(torch.ones(30))
     with pytest.raises(ValueError, match=r"lm_head\.bias"):
+        from_transformers(source)
+
+
+def test_a_swapped_activation_is_refused():
+    source = small("llama")
+    source.model.layers[1].mlp.act_fn = nn.ReLU()
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.act_fn"):
         from_transformers(source)
 
 

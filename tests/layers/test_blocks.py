@@ -44,6 +44,9 @@ def test_a_users_parts_get_the_padded_batch_and_a_bool_mask():
     ("options", "message"),
     [
         ({"attention": ml.SelfAttention(8, 2)}, "sees the future"),
+        ({"attention": ml.MaskedSequential(ml.SelfAttention(8, 2))}, "sees the future"),
+        ({"norm": ml.MaskedGroupNorm(1, 8)}, "sees the future"),
+        ({"feed_forward": ml.MaskedConv1d(8, 8, 3, padding=1)}, "sees the future"),
         ({"attention": ml.CausalSelfAttention(8, 4)}, "num_heads=2, but"),
         ({"attention": nn.MultiheadAttention(8, 2)}, "SelfAttention"),
         ({"norm": nn.BatchNorm1d(8)}, "MaskedBatchNorm"),
@@ -60,3 +63,16 @@ def test_the_gated_feed_forward_is_swiglu():
     layer, x = ml.GatedFeedForward(6).double(), torch.randn(2, 3, 6).double()
     gate, up = x @ layer.gate_proj.weight.T, x @ layer.up_proj.weight.T
     close(layer(x), (gate / (1 + (-gate).exp()) * up) @ layer.down_proj.weight.T, 1e-12)
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_a_norm_with_berts_eps_has_finite_gradients_in_float16(norm_first, path):
+    block = ml.EncoderBlock(8, 2, norm=nn.LayerNorm(8, eps=1e-12), norm_first=norm_first)
+    model = ml.MaskedSequential(nn.LayerNorm(8, eps=1e-12), block).half()
+    model(torch.randn(5, 7, 8).half(), HOLES).square().sum().backward()
+    assert all(p.grad.isfinite().all() for p in model.parameters())
+
+
+def test_a_branch_that_would_broadcast_is_refused():
+    with pytest.raises(ValueError, match="keep the shape"):
+        ml.EncoderBlock(8, 2, feed_forward=nn.Linear(8, 1))(torch.randn(2, 3, 8))

@@ -133,3 +133,7 @@ def test_residual_refuses_a_branch_that_does_not_line_up():
         ml.Residual(ml.MaskedConv1d(8, 8, 3, padding=2), ml.MaskedConv1d(8, 8, 3))(x, HOLES)
     with pytest.raises(TypeError, match="ends the time axis"):
         ml.Residual(ml.MaskedMeanPool())
+
+
+def test_a_lazy_linear_layer_goes_in_as_it_is():
+    assert ml.MaskedSequential(nn.LazyLinear(4))(torch.randn(5, 7, 8), HOLES).shape == (5, 7, 4)

@@ -7,9 +7,11 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import maskedlayers as ml
 from maskedlayers.functional import masked_mean
+from maskedlayers.models import SequenceEncoder
 from maskedlayers.testing import LeakError, check_causal, check_padding
 from tests.cases import close
 
@@ -59,7 +61,17 @@ def attention(allowed):
     return Part(attend)
 
 
+def packed_rnn(then):
+    def run(x, mask, rnn):
+        packed = nn.utils.rnn.pack_padded_sequence(x, mask.sum(1), True, enforce_sorted=False)
+        return then(nn.utils.rnn.pad_packed_sequence(rnn(packed)[0], True)[0])
+
+    return Part(run, nn.GRU(8, 4, bidirectional=True))
+
+
 PADDING_LEAKS = {
+    "last slot of a packed rnn": (lambda: packed_rnn(lambda out: out[:, -1]), "part"),
+    "mean of a packed rnn": (lambda: packed_rnn(lambda out: out.mean(1)), "part"),
     "plain mean": (lambda: Part(lambda x, m, _: x.mean(1)), "part"),
     "mean over the width": (lambda: Part(lambda x, m, _: (x * m[..., None]).mean(1)), "part"),
     "max after multiplying": (lambda: Part(lambda x, m, _: (x * m[..., None]).amax(1)), "part"),
@@ -93,6 +105,7 @@ PADDING_LEAKS = {
 }
 
 FUTURE_LEAKS = {
+    "total length": (lambda: Part(lambda x, m, _: x.cumsum(1) / x.shape[1]), "part"),
     "inverted": (lambda: attention(lambda ones: ~ones.tril()), "part"),
     "off by one": (lambda: attention(lambda ones: ones.tril(1)), "part"),
     "one pair": (
@@ -284,3 +297,44 @@ def test_the_module_is_left_exactly_as_it_was(leaks):
     pending.backward()
     handle.remove()
     assert not model._forward_hooks
+
+
+def test_stored_outputs_and_frozen_flags_survive():
+    class Stateful(ml.FeedForward):
+        def train(self, mode=True):
+            return super().train(mode).requires_grad_(not mode)
+
+    model = Stateful(8)
+    model.last = transformers.modeling_outputs.BaseModelOutput(torch.ones(1))
+    check_padding(model, torch.randn(3, 12, 8), MASK)
+    assert list(model.last) == ["last_hidden_state"]
+    assert all(p.requires_grad for p in model.parameters())
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("lengths", [[12, 7, 9], [5, 2, 3]])
+def test_an_output_that_ends_at_the_last_real_token_is_checked(lengths):
+    rnn, x, mask = (
+        packed_rnn(lambda out: out),
+        torch.randn(3, 12, 8),
+        ml.lengths_to_mask(lengths, 12),
+    )
+    check_padding(rnn, x, mask)
+    leaky = Part(lambda x, m, rnn: rnn(x - clean(x, m).mean(1, keepdim=True), m), rnn)
+    with pytest.raises(LeakError, match="amount of padding"):
+        check_padding(leaky, x, mask)
+
+
+@pytest.mark.filterwarnings("error")
+def test_checkpointing_batch_statistics_and_a_head_inside_a_pool_pass():
+    x, head = torch.randn(3, 12, 8), ml.MaskedSequential(ml.MaskedMeanPool(), nn.Linear(8, 2))
+    check_padding(checkpoint_wrapper(ml.EncoderBlock(8, 2, dropout=0.1)), x, MASK, strict=True)
+    check_padding(ml.MaskedBatchNorm(8, track_running_stats=False), x, MASK)
+    encoder = SequenceEncoder(9, 8, num_heads=2, num_layers=1, pool=head)
+    check_padding(encoder, torch.randint(9, (3, 12)), MASK, strict=True)
+
+
+def test_each_field_of_a_token_keeps_to_its_own_vocabulary():
+    ids = torch.stack([torch.randint(2, (3, 12)), torch.randint(50, (3, 12))], dim=-1)
+    tables = nn.ModuleList([nn.Embedding(2, 4), nn.Embedding(50, 4)])
+    check_padding(Part(lambda x, m, t: t[0](x[..., 0]) + t[1](x[..., 1]), tables), ids, MASK)

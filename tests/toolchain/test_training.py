@@ -117,3 +117,24 @@ def test_lora_reaches_every_linear_layer(case):
     found = results(lambda x: tuned(x, HOLES), tuned, x)
     assert sum("lora" in name and bool(g.any()) for name, g in found.items()) == 2 * len(names)
     close(found["out"], alone(layer, x, HOLES))
+
+
+def test_peft_can_train_whole_layers_of_a_stack_and_refuses_our_convolution():
+    def stack():
+        conv = ml.MaskedConv1d(8, 8, 3)
+        return ml.MaskedSequential(conv, nn.Linear(8, 8), ml.MaskedAttentionPool(8), nn.ReLU())
+
+    model, x = stack(), torch.randn(5, 7, 8)
+    before = model(x, HOLES)
+    tuned = peft.get_peft_model(model, peft.LoraConfig(target_modules=["1"], modules_to_save=["2"]))
+    close(tuned(x, HOLES), before)
+    with pytest.raises(ValueError, match="not supported"):
+        peft.get_peft_model(stack(), peft.LoraConfig(target_modules=["0"]))
+
+
+def test_pools_have_forward_derivatives():
+    x = torch.randn(5, 7, 8).double().requires_grad_()
+    pool = ml.MaskedStatsPool()
+    assert torch.autograd.gradcheck(
+        lambda x: pool(x, HOLES), x, check_forward_ad=True, fast_mode=True
+    )
