@@ -29,7 +29,7 @@ def compare(title: str, ours: nn.Module, peer: nn.Module, x: Tensor, mask: Tenso
             "maskedlayers": step(ours, lambda: ours(fresh(), mask), train=train),
             "plain torch": step(peer, lambda: peer(fresh(), mask), train=train),
         }
-        race(f"{title}, {' x '.join(map(str, x.shape))}, {mode}", contenders, 2)
+        race(f"{title}, {' x '.join(map(str, x.shape))}, {mode}", contenders, 4)
 
 
 class Plain(nn.Module):

@@ -124,17 +124,16 @@ def ordinary_token(x: Tensor) -> Tensor:
     return torch.linspace(0.25, 0.75, x.shape[-1], device=x.device).to(x.dtype)
 
 
-def real_rows(x: Tensor, mask: Tensor) -> list[Tensor] | None:
-    """Each row's real tokens, uncopied unless it has holes. None if a call a row would not pay."""
+def real_rows(x: Tensor, mask: Tensor) -> tuple[Tensor, ...] | None:
+    """Each row's real tokens, as views if right-padded. None if a call a row would not pay."""
     # Reading an element costs about as much as 32 multiply-adds in a matrix product.
     if not is_readable(mask) or not x.numel() or 32 * x[0].numel() < MIN_WORK:
         return None
-    starts, lengths = mask.max(1).indices.tolist(), mask.sum(1).tolist()
-    runs = (mask[:, 0] + (mask[:, 1:] > mask[:, :-1]).sum(1)).tolist()
-    return [
-        row.narrow(0, starts[i], lengths[i]) if runs[i] < 2 else row[mask[i]]
-        for i, row in enumerate(x.unbind())
-    ]
+    lengths = mask.sum(1).tolist()
+    if not _is_closed(mask):
+        return x.flatten(0, 1).index_select(0, mask.flatten().nonzero()[:, 0]).split(lengths)
+    time = mask.shape[1]
+    return x.flatten(0, 1).split([size for n in lengths for size in (n, time - n)])[::2]
 
 
 def slide(
