@@ -123,6 +123,7 @@ CASES = {
     "conv_causal": Case(lambda: ml.MaskedConv1d(DIM, 6, 3, 1, "causal", 2), causal=True),
     "conv_strided": Case(lambda: ml.MaskedConv1d(DIM, 6, 3, stride=2)),
     "gru": Case(lambda: ml.MaskedRNN(nn.GRU(DIM, 5)), causal=True, traces=False),
+    "bilstm": Case(lambda: ml.MaskedRNN(nn.LSTM(DIM, 3, bidirectional=True)), traces=False),
     "lstm": Case(lambda: ml.MaskedRNN(nn.LSTM(DIM, 3, 2, bidirectional=True)), traces=False),
     "residual": Case(lambda: ml.Residual(ml.MaskedConv1d(DIM, DIM, 3, padding=1), nn.Tanh())),
     "stack": Case(stack),

@@ -23,8 +23,8 @@ class Traffic(TorchDispatchMode):
         return out
 
 
-def traffic(layer, mask):
-    x = torch.randn(*mask.shape, layer.dim, requires_grad=True)
+def traffic(layer, mask, dim=8):
+    x = torch.randn(*mask.shape, dim, requires_grad=True)
     with Traffic() as counted:
         layer(x, mask).sum().backward()
     return counted
@@ -54,9 +54,16 @@ def test_a_window_costs_in_proportion_to_the_length(kind):
     assert long.largest <= 9 * short.largest
 
 
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_training_a_one_layer_rnn_costs_in_proportion_to_the_length(bidirectional):
+    rnn = ml.MaskedRNN(torch.nn.GRU(8, 8, bidirectional=bidirectional))
+    short, long = (traffic(rnn, ml.lengths_to_mask([n, n // 2])) for n in (20, 160))
+    assert long.written < 9 * short.written
+
+
 def test_thousands_of_short_rows_take_no_more_operators_than_hundreds():
     few, many = (ml.lengths_to_mask(torch.arange(rows) % 8) for rows in (400, 4000))
-    few, many = (traffic(ml.EncoderBlock(64, 2), mask) for mask in (few, many))
+    few, many = (traffic(ml.EncoderBlock(64, 2), mask, 64) for mask in (few, many))
     assert many.calls == few.calls
     assert many.written < 10.5 * few.written
 
