@@ -149,6 +149,12 @@ class Residual(MaskedSequential):
             if ends_time(layer):
                 raise TypeError(f"{type(layer).__name__} ends the time axis: put it after Residual")
 
+    def __iadd__(self, other: nn.Sequential) -> MaskedSequential:  # type: ignore[override]
+        return self + other  # Extending in place would put the new layers inside the branch.
+
+    def __imul__(self, times: int) -> MaskedSequential:  # type: ignore[override]
+        return self * times
+
 
 def _layers_of(stack: nn.Sequential) -> list[nn.Module]:
     """What `+` and `*` join. A stack that does more than run its layers stays in one piece."""

@@ -1,3 +1,4 @@
+import operator
 from collections import OrderedDict
 
 import pytest
@@ -41,6 +42,8 @@ def test_editing_keeps_every_layer_and_the_mask():
         (ml.MaskedSequential(a) * 2, [a, a]),
         (nn.Sequential(b) + ml.MaskedSequential(a), [b, a]),
         (residual + ml.MaskedSequential(b), [residual, b]),
+        (operator.iadd(residual, ml.MaskedSequential(b)), [residual, b]),
+        (operator.imul(residual, 2), [residual, residual]),
     ]:
         assert (type(joined), list(joined)) == (ml.MaskedSequential, layers)
 
