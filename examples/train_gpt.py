@@ -17,7 +17,7 @@ CONTEXT = 128
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--text", type=Path, help="a UTF-8 file to train a character model on")
-parser.add_argument("--steps", type=int, help="default: 1200, or 0 with --load")
+parser.add_argument("--steps", type=int, help="default: 1200, fewer if it overfits, 0 with --load")
 parser.add_argument("--save", type=Path, help="write the weights to this file")
 parser.add_argument("--load", type=Path, help="start from saved weights; give the same --text")
 parser.add_argument("--device", default="cpu")
@@ -73,13 +73,26 @@ def decode(tokens: torch.Tensor, mask: torch.Tensor) -> list[str]:
     return ["".join(alphabet[i] for i in row[real]) for row, real in zip(tokens, mask, strict=True)]
 
 
+@torch.no_grad()
+def text_loss(rows: list[str]) -> float:
+    batches = (encode(rows[start : start + 64]) for start in range(0, len(rows), 64))
+    total = sum(next_token_loss(model(*batch), *batch, reduction="sum").item() for batch in batches)
+    return total / sum(len(row) - 1 for row in rows)
+
+
 model = GPT(len(alphabet), 64, num_heads=4, num_layers=2, max_length=CONTEXT).to(args.device)
 if saved:
     model.load_state_dict(saved["weights"])
 optimizer = torch.optim.AdamW(model.parameters())
 schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, max(steps, 1))
 
-for _ in (progress := trange(steps, desc="training")):
+watched = []
+for step in (progress := trange(steps, desc="training")):
+    if args.text and args.steps is None and step % 50 == 0:  # A short text is soon learnt by heart.
+        watched.append(text_loss(held_out[:64]))
+        if watched[-1] > min(watched) + 0.1:
+            progress.write(f"stopped at step {step}: the held-out loss is rising")
+            break
     tokens, mask = encode(training_rows())
     # The digits before ">" are random, so only the answer is scored.
     answer = None if args.text else (tokens == ids[">"]).cumsum(1) > (tokens == ids[">"])
@@ -96,9 +109,7 @@ if args.save:
 
 model.eval().requires_grad_(False)
 if args.text:
-    batches = (encode(held_out[start : start + 64]) for start in range(0, len(held_out), 64))
-    total = sum(next_token_loss(model(*batch), *batch, reduction="sum") for batch in batches)
-    print(f"held-out loss: {total / sum(len(row) - 1 for row in held_out):.3f} nats a character")
+    print(f"held-out loss: {text_loss(held_out):.3f} nats a character")
     prompt = held_out[0][:16]
     torch.manual_seed(0)
     new = generate(model, *encode([prompt]), max_new_tokens=CONTEXT - 16, temperature=0.8)

@@ -1,6 +1,7 @@
 """Each example, run as a script. Those for published models get tiny local ones."""
 
 import io
+import math
 import re
 import runpy
 import subprocess
@@ -94,6 +95,14 @@ def test_the_gpt_trains_on_chinese_and_keeps_its_weights(run, tmp_path):
         run("train_gpt", "--load", weights)
     with pytest.raises(SystemExit, match="written by --save"):
         run("train_gpt", "--load", text)
+
+
+def test_the_gpt_stops_before_it_learns_a_short_text_by_heart(run, tmp_path):
+    text = tmp_path / "noise.txt"
+    text.write_text("".join(map(chr, torch.randint(97, 123, (600,)).tolist())))
+    out = run("train_gpt", "--text", text)
+    assert int(re.search(r"stopped at step (\d+)", out)[1]) <= 200
+    assert float(re.search(r"held-out loss: ([\d.]+)", out)[1]) < math.log(26) + 0.5
 
 
 def test_the_custom_layer_stacks_and_learns(run):
