@@ -27,6 +27,7 @@ if args.save and (args.save.is_dir() or not args.save.parent.is_dir()):
     parser.error(f"--save {args.save} must name a file in a folder that exists")
 if args.save and args.text and args.save.resolve() == args.text.resolve():
     parser.error("--save would overwrite the --text file")
+sys.stdout.reconfigure(encoding="utf-8")  # The sample may be in any script.
 random.seed(0)
 torch.manual_seed(0)
 
