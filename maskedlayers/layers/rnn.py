@@ -37,8 +37,8 @@ class MaskedRNN(MaskedLayer):
         bounded = self.rnn.mode != "RNN_RELU"
         if bounded and not self.rnn.bidirectional:
             return self._run(x, mask, pack=False)[0]
-        padded = is_readable(mask) and not mask.all()
-        if bounded and padded and self.rnn.num_layers == 1 and torch.is_grad_enabled():
+        trains_one_layer = self.rnn.num_layers == 1 and torch.is_grad_enabled()
+        if bounded and trains_one_layer and is_readable(mask) and not mask.all():
             return self._run_twice(x, mask)
         return self._run(x, mask, pack=True)[0]
 
@@ -49,9 +49,10 @@ class MaskedRNN(MaskedLayer):
         """
         mask = self._checked(x, mask)
         out, state = self._run(x, mask, pack=True)
+        real = mask.any(1, keepdim=True)
 
         def keep(state: Tensor) -> Tensor:
-            return torch.where(mask.any(1, keepdim=True), state[:, : len(mask)], 0)
+            return torch.where(real, state[:, : len(real)], 0)
 
         return out, tuple(map(keep, state)) if isinstance(state, tuple) else keep(state)
 
