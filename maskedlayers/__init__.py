@@ -1,13 +1,25 @@
 """PyTorch layers in which a padded batch behaves exactly like its sequences run one at a time."""
 
-from maskedlayers import functional
-from maskedlayers.cache import KVCache
+from maskedlayers import functional, migrations
+from maskedlayers.core.batching import pack_batch, pad_batch
+from maskedlayers.core.cache import KVCache
+from maskedlayers.core.layout import Layout, as_layout
+from maskedlayers.core.masks import (
+    as_mask,
+    causal_mask,
+    lengths_to_mask,
+    pairwise_mask,
+    token_positions,
+    zero_padding,
+)
 from maskedlayers.generation import generate, stream
-from maskedlayers.layers.attention import CausalSelfAttention, CrossAttention, SelfAttention
+from maskedlayers.layers.attention import CausalSelfAttention, SelfAttention
 from maskedlayers.layers.base import MaskedLayer, MaskedPool
+from maskedlayers.layers.biases import ALiBi, RelativePositionBias
 from maskedlayers.layers.blocks import DecoderBlock, EncoderBlock
 from maskedlayers.layers.containers import MaskedSequential, Residual
 from maskedlayers.layers.conv import MaskedConv1d
+from maskedlayers.layers.cross_attention import CrossAttention
 from maskedlayers.layers.embeddings import TokenEmbedding
 from maskedlayers.layers.norms import MaskedBatchNorm, MaskedGroupNorm
 from maskedlayers.layers.pooling import (
@@ -26,18 +38,14 @@ from maskedlayers.layers.positions import (
     SinusoidalPositions,
 )
 from maskedlayers.layers.rnn import MaskedRNN
+from maskedlayers.layers.sequencewise import Sequencewise
 from maskedlayers.layers.tokenwise import FeedForward, GatedFeedForward, Tokenwise
-from maskedlayers.layout import zero_padding
-from maskedlayers.masks import (
-    as_mask,
-    causal_mask,
-    lengths_to_mask,
-    pad_batch,
-    pairwise_mask,
-    token_positions,
-)
+from maskedlayers.layers.window_pools import MaskedAvgPool1d, MaskedMaxPool1d
+
+migrations.install()
 
 __all__ = [
+    "ALiBi",
     "CausalSelfAttention",
     "CrossAttention",
     "DecoderBlock",
@@ -45,9 +53,11 @@ __all__ = [
     "FeedForward",
     "GatedFeedForward",
     "KVCache",
+    "Layout",
     "LearnedPositions",
     "LengthLimit",
     "MaskedAttentionPool",
+    "MaskedAvgPool1d",
     "MaskedBatchNorm",
     "MaskedConv1d",
     "MaskedFirstPool",
@@ -55,23 +65,28 @@ __all__ = [
     "MaskedLastPool",
     "MaskedLayer",
     "MaskedMaxPool",
+    "MaskedMaxPool1d",
     "MaskedMeanPool",
     "MaskedPool",
     "MaskedRNN",
     "MaskedSequential",
     "MaskedStatsPool",
     "MaskedSumPool",
+    "RelativePositionBias",
     "Residual",
     "RotaryEmbedding",
     "SelfAttention",
+    "Sequencewise",
     "SinusoidalPositions",
     "TokenEmbedding",
     "Tokenwise",
+    "as_layout",
     "as_mask",
     "causal_mask",
     "functional",
     "generate",
     "lengths_to_mask",
+    "pack_batch",
     "pad_batch",
     "pairwise_mask",
     "stream",

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from maskedlayers.checks import describe
-from maskedlayers.layers.attention import CrossAttention, SelfAttention
-from maskedlayers.masks import as_bool
+from maskedlayers.core.checks import as_bool, describe
+from maskedlayers.core.layout import Layout
+from maskedlayers.core.masks import pairwise_mask
+from maskedlayers.layers.attention import Attention
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -27,7 +28,8 @@ _MAX_TICKS, _MAX_PANELS = 24, 64
 def record_attention(model: nn.Module) -> Iterator[dict[str, Tensor]]:
     """Collect each attention layer's latest weights, (batch, heads, queries, keys), by its name.
 
-    They are worked out in a second pass through the layer's projections, and are detached.
+    They come from the very queries and keys that made the output, and are detached. Where they
+    cannot be known, as with dropout or a `forward` that attends by itself, the call is refused.
 
     >>> from maskedlayers import EncoderBlock
     >>> block = EncoderBlock(8, 2)
@@ -37,31 +39,42 @@ def record_attention(model: nn.Module) -> Iterator[dict[str, Tensor]]:
     torch.Size([1, 2, 5, 5])
     """
     weights: dict[str, Tensor] = {}
-    layers = [
-        (n, m) for n, m in model.named_modules() if isinstance(m, SelfAttention | CrossAttention)
-    ]
+    layers = [(name, part) for name, part in model.named_modules() if isinstance(part, Attention)]
     if not layers:
         raise ValueError(
             f"{type(model).__name__} holds none of our attention layers. "
             "maskedlayers.convert turns torch's and transformers' into ours."
         )
 
-    def record(name: str, layer: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+    def before(name: str, layer: Attention, args: tuple, kwargs: dict[str, Any]) -> None:
         if kwargs.get("cache") is not None:
             raise ValueError("record_attention needs whole sequences: run them without a cache")
-        with torch.no_grad():
-            kwargs = {key: value for key, value in kwargs.items() if key != "cache"}
-            weights[name] = layer.attention_weights(*args, **kwargs)
+        if layer.training and layer.dropout:
+            raise ValueError(
+                f"the weights of {name or 'the layer'} cannot be known, as its kernel drops some "
+                "at random. Call model.eval() first."
+            )
+        weights.pop(name, None)
+
+    def after(name: str, *_: Any) -> None:
+        if name not in weights:
+            raise ValueError(
+                f"the weights of {name or 'the layer'} cannot be known, as its forward attends by "
+                "itself. Change attention through `project` or `score_bias=` instead."
+            )
 
     with ExitStack() as hooks:
         for name, layer in layers:
-            hook = layer.register_forward_pre_hook(partial(record, name), with_kwargs=True)
-            hooks.callback(hook.remove)
+            pre_hook = layer.register_forward_pre_hook(partial(before, name), with_kwargs=True)
+            hooks.callback(pre_hook.remove)
+            hooks.callback(layer.register_forward_hook(partial(after, name)).remove)
+            hooks.callback(setattr, layer, "_observer", layer._observer)
+            layer._observer = partial(weights.__setitem__, name)
         yield weights
 
 
 def plot_mask(
-    mask: Tensor,
+    mask: Tensor | Layout,
     *,
     labels: Sequence[object] | None = None,
     pairwise: bool | None = None,
@@ -70,11 +83,15 @@ def plot_mask(
     """Draw a padding mask, (batch, time), or attention masks, ([batch,] queries, keys).
 
     A 2-D mask is read as padding, unless it is a square triangle or band; `pairwise` overrules
-    that. `labels` names the tokens. `ax` is one Axes for each panel.
+    that. A `Layout` with documents is drawn as who may attend to whom, a panel for each row.
+    `labels` names the tokens. `ax` is one Axes for each panel.
 
     >>> from maskedlayers import causal_mask
     >>> figure = plot_mask(causal_mask(3), labels=["the", "cat", "sat"])
     """
+    if isinstance(mask, Layout):
+        pairwise = mask.has_documents if pairwise is None else pairwise
+        mask = pairwise_mask(mask) if pairwise else mask.mask
     mask = as_bool(mask).cpu()
     if mask.ndim == 4 and mask.shape[1] == 1:
         mask = mask[:, 0]

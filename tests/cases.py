@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import maskedlayers as ml
-from maskedlayers.models import GPT, SequenceEncoder
+from maskedlayers.models import GPT, Seq2Seq, SequenceEncoder
 
 DIM, VOCAB = 8, 11
 
@@ -24,6 +24,15 @@ MASKS = {
     "holes": masks("1011011", "0101010", "0000000", "1100001", "1111111"),
 }
 
+DOCUMENTS = {
+    name: torch.tensor([[int(c) for c in row] for row in rows])
+    for name, rows in {
+        "full": ["1112222", "1233331"],
+        "equal": ["1110222", "0333000"],
+        "gaps": ["0110202", "0000000", "2201112", "2000000"],
+    }.items()
+}
+
 
 @dataclass
 class Case:
@@ -31,7 +40,8 @@ class Case:
     ids: bool = False
     causal: bool = False
     mixes_rows_in_training: bool = False
-    traces: bool = True
+    compiles: bool = True
+    exports: bool = True
 
     def build(self):
         """With every parameter and statistic moved off its start, where zeros would hide faults."""
@@ -71,6 +81,47 @@ class Cross(ml.MaskedLayer):
         return self.attention(x, mask, context=context, context_mask=context_mask)
 
 
+class Translator(ml.MaskedLayer):
+    """Gives Seq2Seq a source: its own input, with other ids."""
+
+    takes_layout = True
+
+    def __init__(self):
+        super().__init__()
+        self.model = Seq2Seq(VOCAB, DIM, num_heads=2, num_layers=1)
+
+    def forward(self, tokens, mask=None):
+        layout = ml.as_layout(mask, tokens)
+        return self.model(tokens, layout, context=tokens // 2, context_mask=layout)
+
+
+class RunningSum(ml.MaskedLayer):
+    """A user's layer, which knows only (x, mask), and keeps a state through public names."""
+
+    def forward(self, x, mask=None, *, cache=None):
+        mask = ml.as_mask(mask, x)
+        x, start = ml.zero_padding(x, mask), x.new_zeros(x.shape[0], 1, x.shape[2])
+        if cache is not None:
+            start = cache.recall(self, start)
+            cache.remember(self, mask, start + x.sum(1, keepdim=True))
+        return ml.zero_padding(start + x.cumsum(1), mask)
+
+
+class QKNorm(ml.CausalSelfAttention):
+    def project(self, tokens, positions):
+        q, k, v = super().project(tokens, positions)
+        return q / q.norm(dim=-1, keepdim=True), k / k.norm(dim=-1, keepdim=True), v
+
+
+def twice(length):
+    return 2 * length
+
+
+def upsample():
+    module = nn.ConvTranspose1d(DIM, 6, 2, stride=2)
+    return ml.Sequencewise(module, channels_first=True, output_length=twice)
+
+
 def modern(kind, **options):
     return kind(DIM, 2, num_kv_heads=1, rotary=ml.RotaryEmbedding(4), **options)
 
@@ -103,7 +154,16 @@ CASES = {
     "causal": Case(lambda: ml.CausalSelfAttention(DIM, 2), causal=True),
     "causal_long": Case(lambda: ml.CausalSelfAttention(DIM, 2, cached_length=4), causal=True),
     "causal_modern": Case(lambda: modern(ml.CausalSelfAttention, window=3), causal=True),
+    "alibi": Case(lambda: QKNorm(DIM, 2, bias=False, score_bias=ml.ALiBi(2)), causal=True),
+    "relative": Case(
+        lambda: ml.SelfAttention(DIM, 2, scale=1.0, window=4, score_bias=ml.RelativePositionBias(2))
+    ),
     "cross": Case(Cross),
+    "users": Case(lambda: ml.MaskedSequential(nn.Linear(DIM, DIM), RunningSum()), causal=True),
+    "sequencewise": Case(upsample, compiles=False, exports=False),
+    "max_pool": Case(lambda: ml.MaskedMaxPool1d(3, 2, 1)),
+    "avg_pool": Case(lambda: ml.MaskedAvgPool1d(3, 2, 1, ceil_mode=True, count_include_pad=False)),
+    "seq2seq": Case(Translator, ids=True),
     "feed_forward": Case(lambda: ml.FeedForward(DIM), causal=True),
     "gated": Case(lambda: ml.GatedFeedForward(DIM), causal=True),
     "tokenwise": Case(lambda: ml.Tokenwise(UnitLength()), causal=True),
@@ -122,9 +182,9 @@ CASES = {
     "conv_same": Case(lambda: ml.MaskedConv1d(DIM, 6, 4, padding="same", groups=2)),
     "conv_causal": Case(lambda: ml.MaskedConv1d(DIM, 6, 3, 1, "causal", 2), causal=True),
     "conv_strided": Case(lambda: ml.MaskedConv1d(DIM, 6, 3, stride=2)),
-    "gru": Case(lambda: ml.MaskedRNN(nn.GRU(DIM, 5)), causal=True, traces=False),
-    "bilstm": Case(lambda: ml.MaskedRNN(nn.LSTM(DIM, 3, bidirectional=True)), traces=False),
-    "lstm": Case(lambda: ml.MaskedRNN(nn.LSTM(DIM, 3, 2, bidirectional=True)), traces=False),
+    "gru": Case(lambda: ml.MaskedRNN(nn.GRU(DIM, 5)), causal=True, compiles=False),
+    "bilstm": Case(lambda: ml.MaskedRNN(nn.LSTM(DIM, 3, bidirectional=True)), compiles=False),
+    "lstm": Case(lambda: ml.MaskedRNN(nn.LSTM(DIM, 3, 2, bidirectional=True)), compiles=False),
     "residual": Case(lambda: ml.Residual(ml.MaskedConv1d(DIM, DIM, 3, padding=1), nn.Tanh())),
     "stack": Case(stack),
     "encoder": Case(lambda: SequenceEncoder(VOCAB, DIM, num_heads=2, num_layers=1), ids=True),
@@ -152,6 +212,17 @@ def alone(layer, x, mask):
     assert [len(row) for row in rows] == out_mask.sum(1).tolist()
     real = torch.cat(rows)
     return real.new_zeros(*out_mask.shape, real.shape[-1]).index_put((out_mask,), real)
+
+
+def each_document(layer, x, documents):
+    """The reference for packed rows: `alone`, on a batch with a row for each document."""
+    real = documents != 0
+    ids = [row[row != 0].unique_consecutive(return_counts=True)[1] for row in documents]
+    mask = ml.lengths_to_mask(torch.cat(ids))
+    out = alone(layer, x.new_zeros(*mask.shape, *x.shape[2:]).index_put((mask,), x[real]), mask)
+    if layer.ends_time or layer.output_mask(mask) is not mask:
+        return out
+    return out.new_zeros(*real.shape, out.shape[-1]).index_put((real,), out[mask])
 
 
 def results(run, layer, x):

@@ -1,9 +1,11 @@
 import pytest
 import torch
 
-from maskedlayers import layout
+from maskedlayers.core import buckets, modes, segments
+from maskedlayers.layers import windows
 
 torch.set_num_threads(1)  # The tensors are tiny, and the tests run in parallel.
+PATHS = ["small", "large", "static"]
 
 
 @pytest.fixture(autouse=True)
@@ -11,14 +13,20 @@ def seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["packed", "static"])
+def force(path, patch):
+    """Run tiny inputs as they are, as large ones run, or as accelerators and exporters do."""
+    if path == "large":
+        patch.setitem(buckets.CALL_COST, "cpu", 0)
+        patch.setattr(segments, "_LONG", 0)
+        patch.setattr(segments, "_MAX_BAG", 2)
+        patch.setattr(windows, "_MIN_ELEMENTS", 0)
+    elif path == "static":
+        patch.setattr(modes, "FREE_TO_READ", ())
+
+
+@pytest.fixture(params=PATHS)
 def path(request, monkeypatch):
-    """Force one path, whatever the size. Static is what accelerators and tracers get."""
-    if request.param == "packed":
-        monkeypatch.setattr(layout, "MIN_WORK", 0)
-    else:
-        for module in ("layout", "kernel", "functional", "layers.rnn"):
-            monkeypatch.setattr(f"maskedlayers.{module}.is_readable", lambda mask: False)
+    force(request.param, monkeypatch)
     return request.param
 
 

@@ -103,7 +103,7 @@ def test_a_copy_is_a_separate_cache_for_the_same_model(duplicate):
         (lambda model, t, cache: gpt()(t[:, :3], cache=cache), "its own KVCache"),
         (lambda model, t, cache: gpt().layers[2](torch.ones(2, 1, 8), cache=cache), "same chunks"),
         (lambda model, t, cache: cache.truncate(4), r"lengths \[3, 3\] to 4"),
-        (lambda model, t, cache: cache.truncate([1, -1]), "got -1"),
+        (lambda model, t, cache: cache.truncate([1, -1]), r"to \[1, -1\]"),
         (lambda model, t, cache: cache.select([2]), "2 rows"),
     ],
 )

@@ -10,7 +10,18 @@ from torch import nn
 import maskedlayers as ml
 from maskedlayers import models
 from maskedlayers.testing import check_causal, check_padding
-from tests.cases import CASES, DIM, MASKS, alone, close, each_case, poison, results
+from tests.cases import (
+    CASES,
+    DIM,
+    DOCUMENTS,
+    MASKS,
+    alone,
+    close,
+    each_case,
+    each_document,
+    poison,
+    results,
+)
 
 HOLES = MASKS["holes"]
 
@@ -54,6 +65,20 @@ def test_a_batch_equals_its_rows_alone(case, padding, training, path, device):
 
 
 @each_case()
+@pytest.mark.parametrize("packing", DOCUMENTS)
+@pytest.mark.parametrize("inside", [False, True], ids=["bare", "in a stack"])
+def test_packed_documents_equal_each_alone(case, packing, inside, path, device):
+    documents = DOCUMENTS[packing]
+    mask = documents != 0
+    layer, x = case.build().eval(), case.input(mask)
+    twin = copy.deepcopy(layer).double()
+    expected = results(lambda x: each_document(twin, x, documents), twin, double(x))
+    layout = ml.Layout(mask, documents=documents).to(device)
+    run = (ml.MaskedSequential(layer) if inside else layer).to(device)
+    close(results(lambda x: run(x, layout), layer, poison(x, mask).to(device)), expected)
+
+
+@each_case()
 @pytest.mark.parametrize("shape", [(3, 5), (3, 0), (0, 5), (0, 0)], ids=str)
 def test_nothing_real_gives_zeros_and_a_gradient_for_every_parameter(case, shape, path, device):
     mask = torch.zeros(shape, dtype=torch.bool)
@@ -85,6 +110,7 @@ def test_every_mask_dtype_gives_the_same_result(case, path):
     expected = layer(x, HOLES)
     for dtype in (torch.int64, torch.int32, torch.uint8, torch.float32, torch.float16):
         assert torch.equal(layer(x, HOLES.to(dtype)), expected)
+    close(layer(x, ml.Layout(HOLES)), expected, 1e-5)
     close(layer(x), layer(x, torch.ones_like(HOLES)), 1e-6)
 
 
@@ -94,7 +120,7 @@ def test_half_precision_keeps_its_dtype_and_stays_close(case, dtype, path, devic
     layer, x = case.build().eval().to(dtype), case.input(HOLES)
     x = x if case.ids else x.to(dtype)
     expected = alone(copy.deepcopy(layer).double(), double(x), HOLES)
-    layer.to(device).train(not case.traces)
+    layer.to(device).train(not case.compiles)
     found = results(lambda x: layer(x, HOLES.to(device)), layer, poison(x, HOLES).to(device))
     assert all(tensor.dtype == dtype and tensor.isfinite().all() for tensor in found.values())
     close(found["out"], expected, 8 * torch.finfo(dtype).eps)
@@ -117,7 +143,10 @@ def test_a_forward_pass_changes_nothing_and_calls_each_part_once(case, padding, 
     out.detach().zero_()  # Were it a view of the input, this would show.
     close((x, mask, layer.state_dict()), before, 0)
     assert attributes() == ids
-    assert calls == Counter(name for name, _ in layer.named_modules())
+    assert set(calls) == {name for name, _ in layer.named_modules()}
+    # A bias runs for each bucket, Sequencewise for each length, Seq2Seq's embedding for each side.
+    again = {name for name, count in calls.items() if count > 1}
+    assert again <= {"score_bias", "model.embedding"} or isinstance(layer, ml.Sequencewise)
 
 
 @each_case()
@@ -157,12 +186,14 @@ def test_bad_input_is_refused_with_its_cause(case):
         layer(x, HOLES.tolist())
     with pytest.raises(TypeError, match="pad_batch"):
         layer(list(x))
-    for wrong_rank in (x[0], x[None]):
+    for wrong_rank in (x[0],) if isinstance(layer, ml.Sequencewise) else (x[0], x[None]):
         with pytest.raises(ValueError, match=r"must be \(batch, time"):
             layer(wrong_rank)
 
 
-@each_case(lambda case: not case.ids and not isinstance(case.make(), ml.Tokenwise))
+@each_case(
+    lambda case: not case.ids and not isinstance(case.make(), ml.Tokenwise | ml.Sequencewise)
+)
 def test_a_wrong_width_is_refused(case):
     layer, x = case.build(), torch.randn(2, 3, DIM + 1)
     if list(layer.parameters()):

@@ -183,7 +183,7 @@ def test_a_model_that_ignores_its_cache_is_refused():
         def forward(self, tokens, mask, cache):
             return super().forward(tokens, mask)
 
-    with pytest.raises(ValueError, match=r"block\.attention.*did not use the cache"):
+    with pytest.raises(ValueError, match="Forgetful forgets the past"):
         ml.generate(Forgetful(), torch.ones(1, 2).long(), max_new_tokens=2)
 
 
@@ -206,7 +206,7 @@ def test_one_layer_left_out_of_the_cache_is_refused(layer):
 
     model, cache = Partly(), ml.KVCache()
     model.extra = layer
-    with pytest.raises(ValueError, match=r"extra.*did not use the cache"):
+    with pytest.raises(ValueError, match="Partly forgets the past"):
         ml.generate(model, torch.ones(1, 2).long(), max_new_tokens=2, cache=cache)
     assert cache.lengths.tolist() == []
 

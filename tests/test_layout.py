@@ -16,7 +16,7 @@ class Traffic(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         out = func(*args, **(kwargs or {}))
         self.calls += 1
-        if not func.is_view:
+        if not func.is_view and func is not torch.ops.aten.index_put_.default:
             sizes = [t.numel() for t in tree_leaves(out) if isinstance(t, torch.Tensor)]
             self.written += sum(sizes)
             self.largest = max([self.largest, *sizes])
@@ -61,8 +61,8 @@ def test_training_a_one_layer_rnn_costs_in_proportion_to_the_length(bidirectiona
     assert long.written < 9 * short.written
 
 
-def test_thousands_of_short_rows_take_no_more_operators_than_hundreds():
-    few, many = (ml.lengths_to_mask(torch.arange(rows) % 8) for rows in (400, 4000))
+def test_ten_times_as_many_short_rows_take_no_more_operators():
+    few, many = (ml.lengths_to_mask(torch.arange(rows) % 8) for rows in (2000, 20000))
     few, many = (traffic(ml.EncoderBlock(64, 2), mask, 64) for mask in (few, many))
     assert many.calls == few.calls
     assert many.written < 10.5 * few.written
@@ -76,4 +76,4 @@ def test_a_decode_step_does_not_copy_the_cache():
             with Traffic() as counted:
                 attention(torch.randn(2, 1, 16), torch.tensor([[1], [0]]), cache=cache)
             copies += counted.largest >= 100 * 16
-    assert copies == 2  # Room for 202 tokens, then for 404.
+    assert copies == 2  # The room for 166 tokens grows to 265, and then to 413.

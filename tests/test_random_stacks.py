@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import maskedlayers as ml
-from maskedlayers import layout
 from tests.cases import CASES, DIM, alone, close, poison, results
+from tests.conftest import PATHS, force
 
 FLOATS = {name: case.make() for name, case in CASES.items() if not case.ids}
 POOLS = [name for name, layer in FLOATS.items() if layer.ends_time]
@@ -32,27 +32,27 @@ def problems(draw, names, pools=()):
     x = poison(torch.randn(batch, time, DIM), mask, draw(st.sampled_from([torch.nan, -torch.inf])))
     order = draw(st.permutations(range(3)))
     x = x.permute(order).contiguous().permute([order.index(axis) for axis in range(3)])
-    return stack.eval(), x, mask, draw(st.sampled_from([0, torch.inf]))
+    return stack.eval(), x, mask, draw(st.sampled_from(PATHS))
 
 
 @quick
 @given(problems(LAYERS, POOLS), st.sampled_from([torch.bool, torch.long, torch.float16]))
 def test_in_float64_a_batch_equals_its_rows_alone(problem, mask_dtype):
-    stack, x, mask, min_work = problem
+    stack, x, mask, path = problem
     stack, x = stack.double(), x.double()
     expected = results(lambda x: alone(stack, x, mask), stack, x)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(layout, "MIN_WORK", min_work)
+        force(path, patch)
         close(results(lambda x: stack(x, mask.to(mask_dtype)), stack, x), expected, 1e-8)
 
 
 @quick
 @given(problems(LAYERS, POOLS), st.sampled_from([torch.float32, torch.bfloat16, torch.float16]))
 def test_in_any_dtype_the_padding_changes_no_bit(problem, dtype):
-    stack, x, mask, min_work = problem
+    stack, x, mask, path = problem
     stack, x = stack.to(dtype), x.to(dtype)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(layout, "MIN_WORK", min_work)
+        force(path, patch)
         found = results(lambda x: stack(x, mask), stack, x)
         close(found, results(lambda x: stack(x, mask), stack, x.nan_to_num(1, 2, 3)), 0)
     assert found["out"].dtype == dtype
@@ -63,9 +63,9 @@ def test_in_any_dtype_the_padding_changes_no_bit(problem, dtype):
 @quick
 @given(problems(CHUNKED), st.lists(st.integers(0, 10), max_size=5))
 def test_any_chunks_equal_the_full_pass(problem, cuts):
-    stack, x, mask, min_work = problem
+    stack, x, mask, path = problem
     chunks = zip(x.tensor_split(sorted(cuts), 1), mask.tensor_split(sorted(cuts), 1), strict=True)
     cache, expected = ml.KVCache(), copy.deepcopy(stack).double()(x.double(), mask)
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
-        patch.setattr(layout, "MIN_WORK", min_work)
+        force(path, patch)
         close(torch.cat([stack(*chunk, cache=cache) for chunk in chunks], 1), expected)

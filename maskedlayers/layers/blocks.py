@@ -1,23 +1,33 @@
 """Transformer blocks: attention and a feed-forward, each with a norm and a residual."""
 
 import copy
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from maskedlayers.cache import KVCache, cache_step
-from maskedlayers.checks import check_features
+from maskedlayers.core.cache import KVCache
+from maskedlayers.core.checks import check_features
+from maskedlayers.core.layout import Layout, Mask, as_layout, repack
 from maskedlayers.layers.attention import CausalSelfAttention, SelfAttention
 from maskedlayers.layers.base import MaskedLayer
-from maskedlayers.layers.routing import check_layer, ends_time, run_layer, run_per_token, takes_mask
+from maskedlayers.layers.routing import (
+    add_branch,
+    check_context,
+    check_layer,
+    ends_time,
+    run,
+    takes_context,
+)
 from maskedlayers.layers.tokenwise import FeedForward
-from maskedlayers.layout import zero_padding
-from maskedlayers.masks import as_mask
 
 
 class Block(MaskedLayer):
     """What `EncoderBlock` and `DecoderBlock` share: all but the kind of attention."""
 
+    takes_layout = True
     _attention: type[SelfAttention]
+    _whole_step = False
+    _defaults: ClassVar = {"cross_attention": None}
 
     def __init__(
         self,
@@ -29,6 +39,7 @@ class Block(MaskedLayer):
         feed_forward: nn.Module | None = None,
         norm: nn.Module | None = None,
         norm_first: bool = True,
+        cross_attention: nn.Module | None = None,
     ) -> None:
         super().__init__()
         if attention is None:
@@ -38,7 +49,11 @@ class Block(MaskedLayer):
         feed_forward = FeedForward(dim, dropout=dropout) if feed_forward is None else feed_forward
         norm = nn.LayerNorm(dim) if norm is None else norm
         for part in (attention, feed_forward, norm):
-            self._check_part(part)
+            check_layer(part)
+        if cross_attention is not None:
+            check_layer(cross_attention)
+            if not takes_context(cross_attention):
+                raise TypeError("cross_attention must take a context, as CrossAttention does")
         if num_heads not in (None, getattr(attention, "num_heads", num_heads)):
             raise ValueError(
                 f"num_heads={num_heads}, but the attention handed in has {attention.num_heads}. "
@@ -49,31 +64,61 @@ class Block(MaskedLayer):
         self.attention_norm = norm
         self.attention = attention
         self.attention_dropout = nn.Dropout(dropout)
+        if cross_attention is not None:
+            self.cross_attention_norm = copy.deepcopy(norm)
+        self.cross_attention = cross_attention
+        if cross_attention is not None:
+            self.cross_attention_dropout = nn.Dropout(dropout)
         self.feed_forward_norm = copy.deepcopy(norm)
         self.feed_forward = feed_forward
         self.feed_forward_dropout = nn.Dropout(dropout)
 
     def forward(
-        self, x: Tensor, mask: Tensor | None = None, *, cache: KVCache | None = None
+        self,
+        x: Tensor,
+        mask: Mask = None,
+        *,
+        cache: KVCache | None = None,
+        context: Tensor | None = None,
+        context_mask: Mask = None,
     ) -> Tensor:
         check_features(x, self.dim)
-        mask = as_mask(mask, x)
-        x = zero_padding(x, mask)
-        with cache_step(cache, whole=False):
-            for norm, layer, dropout in (
-                (self.attention_norm, self.attention, self.attention_dropout),
-                (self.feed_forward_norm, self.feed_forward, self.feed_forward_dropout),
-            ):
-                if self.norm_first:
-                    x = _add(
-                        x, dropout(run_layer(layer, _normed(norm, x, mask, cache), mask, cache))
-                    )
-                else:
-                    x = _add(x, dropout(run_layer(layer, x, mask, cache)))
-                    x = _normed(norm, x, mask, cache)
-        return x if self.norm_first else zero_padding(x, mask)
+        check_context(self, context, context_mask)
+        given = as_layout(mask, x)
+        x = repack(x, given, layout := given.packed())
+        call = layout, cache, context, context_mask
 
-    def _check_part(self, part: nn.Module) -> None:
+        x = self._residual(x, self.attention_norm, self.attention, self.attention_dropout, *call)
+        if self.cross_attention is not None:
+            norm, dropout = self.cross_attention_norm, self.cross_attention_dropout
+            x = self._residual(x, norm, self.cross_attention, dropout, *call)
+        norm, dropout = self.feed_forward_norm, self.feed_forward_dropout
+        x = self._residual(x, norm, self.feed_forward, dropout, *call)
+        return repack(x, layout, given)
+
+    def _residual(
+        self,
+        x: Tensor,
+        norm: nn.Module,
+        layer: nn.Module,
+        dropout: nn.Module,
+        layout: Layout,
+        *options: Any,
+    ) -> Tensor:
+        """`x + dropout(layer(norm(x)))`, or else `norm(x + dropout(layer(x)))`."""
+        branch = run(norm, x, layout, *options) if self.norm_first else (x, layout)
+        branch = run(dropout, *run(layer, *branch, *options), *options)
+        x = add_branch(x, layout, *branch)
+        return x if self.norm_first else run(norm, x, layout, *options)[0]
+
+    @property
+    def takes_context(self) -> bool:  # type: ignore[override]
+        return any(takes_context(part) for part in self.children())
+
+    def _check_part(self, name: str, part: nn.Module) -> None:
+        kind = name.removesuffix("_norm").removesuffix("_dropout")
+        if kind not in ("attention", "cross_attention", "feed_forward"):
+            return  # A subclass's own module, which only its own code calls.
         check_layer(part)
         if ends_time(part):
             raise TypeError(f"{type(part).__name__} ends the time axis: put it after the block")
@@ -88,20 +133,6 @@ class Block(MaskedLayer):
         return "" if self.norm_first else "norm_first=False"
 
 
-def _add(x: Tensor, branch: Tensor) -> Tensor:
-    if branch.shape != x.shape:  # It might broadcast.
-        raise ValueError(
-            f"a part of the block turns {tuple(x.shape)} into {tuple(branch.shape)}. "
-            "The attention and the feed-forward must keep the shape."
-        )
-    return x + branch
-
-
-def _normed(norm: nn.Module, x: Tensor, mask: Tensor, cache: KVCache | None) -> Tensor:
-    # The padding is finite here, and what comes next ignores it: torch's norms need no clearing.
-    return run_layer(norm, x, mask, cache) if takes_mask(norm) else run_per_token(norm, x, mask)
-
-
 class EncoderBlock(Block):
     """A pre-norm transformer block with bidirectional attention: (batch, time, dim) in and out.
 
@@ -110,8 +141,8 @@ class EncoderBlock(Block):
         attention, feed_forward, norm: your own, each a `MaskedLayer` or one of torch's per-token
             modules. The feed-forward's norm is a copy of `norm`.
         norm_first: False puts each norm after its residual sum, as in BERT.
+        cross_attention: a `CrossAttention`, which then reads `context=` after the attention.
 
-    >>> import torch
     >>> EncoderBlock(8, 2, norm=nn.RMSNorm(8))(torch.randn(2, 5, 8)).shape
     torch.Size([2, 5, 8])
     """

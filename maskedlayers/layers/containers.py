@@ -2,58 +2,92 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from torch import Tensor, nn
 
-from maskedlayers.cache import KVCache, cache_step
-from maskedlayers.checks import check_features, check_values
+from maskedlayers.core.cache import KVCache
+from maskedlayers.core.checks import check_features
+from maskedlayers.core.layout import Layout, Mask, as_layout, repack
 from maskedlayers.layers.base import MaskedLayer
-from maskedlayers.layers.routing import check_layer, ends_time, output_mask, run_layer
-from maskedlayers.layout import zero_padding
-from maskedlayers.masks import as_mask, check_mask
+from maskedlayers.layers.routing import (
+    add_branch,
+    check_context,
+    check_layer,
+    ends_time,
+    layout_after,
+    run,
+    takes_context,
+)
 
 
 class MaskedSequential(MaskedLayer, nn.Sequential):
     """An `nn.Sequential` that gives each layer its mask.
 
     It takes any `MaskedLayer`, torch's per-token modules as they are, and anything after a pool.
-    Other modules could let the padding in, and are refused.
+    Other modules could let the padding in, and are refused. The real tokens are gathered once, and
+    only they pass through the layers.
 
-    >>> import torch
     >>> from maskedlayers import EncoderBlock, MaskedMeanPool
     >>> model = MaskedSequential(nn.Linear(3, 8), EncoderBlock(8, 2), MaskedMeanPool())
     >>> model(torch.randn(2, 5, 3)).shape, model[:2](torch.randn(2, 5, 3)).shape
     (torch.Size([2, 8]), torch.Size([2, 5, 8]))
     """
 
+    takes_layout = True
+    _whole_step: ClassVar[bool] = True
+
     def __init__(self, *layers: nn.Module | OrderedDict[str, nn.Module]) -> None:
         super().__init__(*layers)  # type: ignore[arg-type]
 
     def forward(
-        self, x: Tensor, mask: Tensor | None = None, *, cache: KVCache | None = None
+        self,
+        x: Tensor,
+        mask: Mask = None,
+        *,
+        cache: KVCache | None = None,
+        context: Tensor | None = None,
+        context_mask: Mask = None,
     ) -> Tensor:
-        mask = as_mask(mask, x)
-        if len(self) == 0:
-            return zero_padding(x, mask)
-        pooled = False
-        with cache_step(cache, whole=True):
-            for layer in self:
-                if pooled:
-                    x = layer(x)
-                else:
-                    x = run_layer(layer, x, mask, cache)
-                    mask, pooled = output_mask(layer, mask), ends_time(layer)
-        return x
+        given = as_layout(mask, x)
+        packed = given.packed()
+        out, layout = self._run(repack(x, given, packed), packed, cache, context, context_mask)
+        if layout is None:
+            return out
+        if layout is packed:
+            return x.clone() if out is x else repack(out, packed, given)
+        if cache is not None:
+            cache.resize(layout)
+        return repack(out, layout, layout.by_row() if given.outer is None else layout)
 
-    def output_mask(self, mask: Tensor) -> Tensor:
-        """The mask after the last layer, or the one that the pool sees."""
-        mask = check_mask(mask)
+    def _run(
+        self, x: Tensor, layout: Layout, cache: KVCache | None, context: Any, context_mask: Mask
+    ) -> tuple[Tensor, Layout | None]:
+        """The layers, on packed tokens. After a pool there is no layout."""
+        check_context(self, context, context_mask)
+        if context_mask is not None and cache is None:
+            context_mask = as_layout(context_mask, context, name="context_mask")
+        pooled = False
+        for layer in self._modules.values():
+            assert layer is not None
+            if pooled:
+                x = layer(x)
+            else:
+                x, layout = run(layer, x, layout, cache, context, context_mask)
+                pooled = ends_time(layer)
+        return x, None if pooled else layout
+
+    def _output_layout(self, layout: Layout) -> Layout:
+        """The layout after the last layer, or the one that the pool sees."""
         for layer in self:
+            layout = layout_after(layer, layout)
             if ends_time(layer):
-                return output_mask(layer, mask)
-            mask = output_mask(layer, mask)
-        return mask
+                break
+        return layout
+
+    @property
+    def takes_context(self) -> bool:  # type: ignore[override]
+        return any(takes_context(layer) for layer in self)
 
     @property
     def ends_time(self) -> bool:
@@ -120,28 +154,35 @@ class MaskedSequential(MaskedLayer, nn.Sequential):
 
 
 class Residual(MaskedSequential):
-    """`x + layers(x)`, for layers that keep the shape and the mask.
+    """`x + layers(x)`, for layers that keep the width and each sequence's length.
 
-    >>> import torch
     >>> Residual(nn.ReLU())(torch.tensor([[[1.0], [9.0]]]), torch.tensor([[1, 0]])).flatten()
     tensor([2., 0.])
     """
 
+    takes_layout = True
+    takes_context = MaskedSequential.takes_context
+    _whole_step = False
+
     def forward(
-        self, x: Tensor, mask: Tensor | None = None, *, cache: KVCache | None = None
+        self,
+        x: Tensor,
+        mask: Mask = None,
+        *,
+        cache: KVCache | None = None,
+        context: Tensor | None = None,
+        context_mask: Mask = None,
     ) -> Tensor:
         check_features(x)
-        mask = as_mask(mask, x)
-        with cache_step(cache, whole=False):
-            branch = super().forward(x, mask, cache=cache)
-            fix = "Keep the width and the length: use stride 1 and 'same' or 'causal' padding."
-            if branch.shape != x.shape:
-                raise ValueError(
-                    f"Residual cannot add shape {tuple(branch.shape)} to {tuple(x.shape)}. {fix}"
-                )
-            if (after := super().output_mask(mask)) is not mask:
-                mask = check_values(mask, after == mask, f"Residual's layers move tokens. {fix}")
-            return zero_padding(x + branch, mask)
+        given = as_layout(mask, x)
+        x = repack(x, given, layout := given.packed())
+        branch, after = self._run(x, layout, cache, context, context_mask)
+        if after is None:
+            raise TypeError("a pool ends the time axis: put it after Residual")
+        return repack(add_branch(x, layout, branch, after), layout, given)
+
+    def _output_layout(self, layout: Layout) -> Layout:
+        return layout
 
     def _check(self, layers: Iterable[Any]) -> None:
         for layer in layers:

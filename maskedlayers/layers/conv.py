@@ -1,4 +1,4 @@
-"""Convolution over each row's real tokens."""
+"""Convolution over each sequence's real tokens."""
 
 from typing import Literal
 
@@ -6,15 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from maskedlayers.checks import check_features, check_sizes, is_exported
-from maskedlayers.layers.base import MaskedLayer
-from maskedlayers.layout import close_up, reopen, slide, zero_padding
-from maskedlayers.masks import as_mask, check_mask
+from maskedlayers.core.cache import KVCache
+from maskedlayers.core.checks import check_features, check_sizes
+from maskedlayers.core.layout import Layout, Mask, as_layout
+from maskedlayers.layers.windows import SlidingWindow, single
 
 
-# Not an nn.Conv1d, which an adapter such as LoRA would take for channels-first and unmasked.
-class MaskedConv1d(MaskedLayer, nn.modules.conv._ConvNd):
-    """`nn.Conv1d`, with its arguments and `state_dict`, on each row alone. Channels are last.
+class MaskedConv1d(SlidingWindow, nn.Conv1d):
+    """`nn.Conv1d`, with its arguments and `state_dict`, on each sequence alone. Channels are last.
 
     `padding` may also be "causal", which pads on the left only. If the length is kept, outputs stay
     in their tokens' slots. Otherwise rows come out right-padded, as `output_mask` tells; a row that
@@ -25,6 +24,9 @@ class MaskedConv1d(MaskedLayer, nn.modules.conv._ConvNd):
     >>> conv(torch.randn(2, 5, 4), mask).shape, conv.output_mask(mask).int().tolist()
     (torch.Size([2, 2, 8]), [[1, 1], [1, 0]])
     """
+
+    takes_layout = True
+    _whole_step = False
 
     def __init__(
         self,
@@ -46,57 +48,58 @@ class MaskedConv1d(MaskedLayer, nn.modules.conv._ConvNd):
             raise ValueError(
                 f"padding must be a number, 'same', 'valid' or 'causal', got {padding!r}"
             )
-        size, step, gap = _single(kernel_size), _single(stride), _single(dilation)
+        size, step, gap = single(kernel_size), single(stride), single(dilation)
         check_sizes(kernel_size=size, stride=step, dilation=gap)
-        self._reach = reach = gap * (size - 1)
+        reach = gap * (size - 1)
         if isinstance(padding, str):
-            sides = {"same": (reach // 2, reach - reach // 2), "causal": (reach, 0)}
-            self._sides = sides.get(padding, (0, 0))
+            named = {"same": (reach // 2, reach - reach // 2), "causal": (reach, 0)}
+            sides = named.get(padding, (0, 0))
         else:
-            self._sides = (_single(padding), _single(padding))
-            check_sizes(0, padding=self._sides[0])
-        self._keeps_length = step == 1 and sum(self._sides) == reach
+            sides = single(padding), single(padding)
+            check_sizes(0, padding=sides[0])
         if padding == "same" and step != 1:
             raise ValueError("padding='same' cannot be strided. Give a number, or use 'causal'.")
 
-        shape = (in_channels, out_channels, (size,), (step,), (0,), (gap,), False, (0,), groups)
+        shape = in_channels, out_channels, size, step, 0, gap, groups
         super().__init__(*shape, bias, "zeros", device, dtype)
-        self.padding = padding if isinstance(padding, str) else self._sides[:1]
-        self.sees_future = self._sides[0] < reach
+        self.padding = padding if isinstance(padding, str) else sides[:1]
+        self._set_window(reach, step, *sides)
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
         check_features(x, self.in_channels)
-        mask = as_mask(mask, x)
-        left, right = self._sides
-        # A batch too narrow for the kernel would make conv1d raise: widen it, and trim the output.
-        short = self._reach + 1 - (left + x.shape[1] + right)
-        rows = F.pad(close_up(x, mask), (0, 0, left, right + _at_least_zero(short)))
-        lengths = left + mask.sum(1) + right
-        out = slide(self._convolve, rows, lengths, self._reach + 1, self.stride[0])
-        if self._keeps_length:
-            return reopen(out[:, : x.shape[1]], mask)
-        mask = self.output_mask(mask)
-        return zero_padding(out[:, : mask.shape[1]], mask)
+        layout = as_layout(mask, x)
+        if cache is not None:
+            return self._continue(x, layout, cache)
+        tokens, after = self._slide(self._convolve, x, layout)
+        return after.unpack(tokens)
 
     def _convolve(self, x: Tensor) -> Tensor:
-        return F.conv1d(x.mT, self.weight, self.bias, self.stride, 0, self.dilation, self.groups).mT
+        return F.conv1d(x, self.weight, self.bias, self.stride, 0, self.dilation, self.groups)
 
-    def output_mask(self, mask: Tensor) -> Tensor:
-        mask = check_mask(mask)
-        if self._keeps_length:
-            return mask
-        # An output is real if its window starts early enough to end inside the padded row.
-        slack = sum(self._sides) - self._reach
-        end = _at_least_zero(mask.shape[1] + slack)
-        starts = torch.arange(0, end, self.stride[0], device=mask.device)
-        lengths = mask.sum(1, keepdim=True)
-        return (starts < lengths + slack) & (lengths > 0)
+    def _continue(self, x: Tensor, layout: Layout, cache: KVCache) -> Tensor:
+        """A chunk, with the tokens before it in place of the padding."""
+        if self._sides != (self._reach, 0):
+            raise TypeError(
+                f"a MaskedConv1d with padding={self.padding!r} takes no cache: fed in chunks, it "
+                "would give a wrong answer. Use padding='causal', or run whole sequences."
+            )
+        new, stride, past = layout.sequences, self.stride[0], cache.past(self, layout).lengths
+        tail = cache.recall(self, x.new_zeros(new.count, self._reach, x.shape[2]))
+        chunk = new.to_rows(layout.pack(x))
+        rows = F.pad(torch.cat([tail, chunk], dim=1), (0, 0, 0, stride))
+        cache.remember(self, layout, _take(rows, layout.lengths, self._reach))
+
+        after, width = layout, (new.width + stride - 1) // stride
+        if stride > 1:  # A window ends at every stride-th token, counted from the first of all.
+            lengths = new.lengths if past.device == new.lengths.device else layout.lengths
+            wait = -past.to(lengths.device) % stride
+            rows = _take(rows, new.put(wait), self._reach + new.width + 1)
+            after = layout.resized((lengths - wait + stride - 1) // stride, width)
+            cache.resize(after)
+        return after.unpack(after.sequences.from_rows(self._convolve(rows.mT).mT[:, :width]))
 
 
-def _single(size: int | tuple[int]) -> int:
-    return size[0] if isinstance(size, tuple | list) and len(size) == 1 else size
-
-
-def _at_least_zero(size: int) -> int:
-    # In torch 2.6 export would fix the size at a plain `max`, and compile cannot trace `sym_max`.
-    return torch.sym_max(size, 0) if is_exported() else max(size, 0)
+def _take(rows: Tensor, starts: Tensor, size: int) -> Tensor:
+    """`size` tokens of each row, from its own start."""
+    slots = starts[:, None] + torch.arange(size, device=rows.device)
+    return rows[torch.arange(len(rows), device=rows.device)[:, None], slots]

@@ -1,41 +1,64 @@
 """Norms whose statistics run over time, and so must leave the padding out. Channels are last."""
 
+import sys
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
 import torch
-from einops import repeat
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from maskedlayers.checks import check_features
-from maskedlayers.functional import masked_mean, masked_moments
+from maskedlayers.core.cache import KVCache
+from maskedlayers.core.checks import check_features
+from maskedlayers.core.layout import Mask, as_layout
+from maskedlayers.core.segments import segment_moments, widen, with_own
 from maskedlayers.layers.base import MaskedLayer
-from maskedlayers.layout import Layout
 
 
-# Not an nn.BatchNorm1d, which `convert_sync_batchnorm` would swap for a layer without a mask.
-class MaskedBatchNorm(MaskedLayer, nn.modules.batchnorm._NormBase):
+class MaskedBatchNorm(MaskedLayer, nn.BatchNorm1d):
     """`nn.BatchNorm1d`, with its arguments and `state_dict`, over the batch's real tokens.
 
-    A training batch of fewer than two real tokens leaves the running statistics alone.
+    A training batch of fewer than two real tokens leaves the running statistics alone. With `sync`,
+    training uses the real tokens of all processes. In evaluation it takes a `KVCache`.
 
     >>> x, mask = torch.tensor([[[1.0], [3.0], [9.0]]]), torch.tensor([[1, 1, 0]])
     >>> MaskedBatchNorm(1, affine=False)(x, mask).flatten().round()
     tensor([-1.,  1.,  0.])
     """
 
+    takes_layout = True
     sees_future = True
+    _defaults: ClassVar = {"sync": False}
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    def __init__(self, *args: Any, sync: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.sync = sync
+
+    def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
         check_features(x, self.num_features)
-        layout = Layout(x, mask)
-        tokens = layout.pack(x)
+        layout = as_layout(mask, x)
+        tokens = widen(layout.pack(x))
         if self.training or self.running_mean is None or self.running_var is None:
-            real = None if layout.real is None else layout.real[None]
-            mean, variance = masked_moments(tokens[None], real)
+            if cache is not None:
+                raise TypeError(
+                    "MaskedBatchNorm takes no cache while it uses the batch's statistics. "
+                    "Call model.eval(), and keep track_running_stats=True."
+                )
+            count = self._total(layout.lengths.sum())
+            mean = self._total(layout.sequences.clear(tokens).sum(0)) / count.clamp(min=1)
+            centred = layout.sequences.clear(tokens - mean)
+            variance = self._total((centred * centred).sum(0)) / count.clamp(min=1)
             if self.training and self.track_running_stats:
-                self._track(mean[0].detach(), variance[0].detach(), layout.mask.sum())
+                self._track(mean.detach(), variance.detach(), count)
         else:
-            wide = torch.promote_types(x.dtype, torch.float32)
-            mean, variance = self.running_mean.to(wide), self.running_var.to(wide)
-        return layout.unpack(_shift(self, (tokens - mean) * _scale(self, variance)).to(x.dtype))
+            centred, variance = tokens - self.running_mean, self.running_var.to(tokens.dtype)
+        scaled = centred * _scale(self, variance)
+        return layout.unpack((scaled if self.bias is None else scaled + self.bias).to(x.dtype))
+
+    def _total(self, own: Tensor) -> Tensor:
+        if not (self.sync and self.training and dist.is_initialized()):
+            return own
+        return _SumOverProcesses.apply(own)
 
     def _track(self, mean: Tensor, variance: Tensor, count: Tensor) -> None:
         if self.running_mean is None or self.running_var is None:
@@ -49,9 +72,29 @@ class MaskedBatchNorm(MaskedLayer, nn.modules.batchnorm._NormBase):
         for running, new in ((self.running_mean, mean), (self.running_var, unbiased)):
             running.copy_(torch.where(enough, running + momentum * (new - running), running))
 
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        # torch offers no way to opt out, and this call is its last before it swaps the layer.
+        if sys._getframe(1).f_code.co_name == "convert_sync_batchnorm":
+            raise TypeError(
+                "convert_sync_batchnorm would swap a MaskedBatchNorm for a layer without a mask. "
+                "Build it with sync=True instead, and convert only the model's other parts."
+            )
+        return super().named_children()
+
+
+class _SumOverProcesses(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, own: Tensor) -> Tensor:
+        dist.all_reduce(total := own.clone(memory_format=torch.contiguous_format))
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return _SumOverProcesses.apply(gradient)
+
 
 class MaskedGroupNorm(MaskedLayer, nn.GroupNorm):
-    """`nn.GroupNorm`, with its arguments and `state_dict`, over each row's real tokens.
+    """`nn.GroupNorm`, with its arguments and `state_dict`, over each sequence's real tokens.
 
     With one group for each channel it is instance norm.
 
@@ -60,29 +103,23 @@ class MaskedGroupNorm(MaskedLayer, nn.GroupNorm):
     tensor([-1.,  1.,  0.])
     """
 
+    takes_layout = True
     sees_future = True
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
         check_features(x, self.num_channels)
-        layout = Layout(x, mask)
-        wide = x.to(torch.promote_types(x.dtype, torch.float32))
-        centred = layout.pack(wide) - layout.repeat(self._group_means(wide, layout))
-        variance = self._group_means(layout.spread(centred.square()), layout)
-        return layout.unpack(
-            _shift(self, centred * layout.repeat(_scale(self, variance))).to(x.dtype)
-        )
+        layout = as_layout(mask, x)
+        sequences, tokens = layout.sequences, widen(layout.pack(x))
+        _, centred, mean, variance = segment_moments(tokens, sequences, self.num_groups)
+        scale = _scale(self, variance)
+        shift = -mean * scale if self.bias is None else self.bias - mean * scale
+        return layout.unpack(with_own(_affine, centred, sequences, scale, shift).to(x.dtype))
 
-    def _group_means(self, x: Tensor, layout: Layout) -> Tensor:
-        """For each row and channel, the mean over the real tokens and the channel's group."""
-        size = self.num_channels // self.num_groups
-        means = masked_mean(x, layout.mask).unflatten(1, (self.num_groups, size)).mean(-1)
-        return repeat(means, "batch groups -> batch (groups size)", size=size)
+
+def _affine(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    return torch.addcmul(shift, x, scale)
 
 
 def _scale(norm: MaskedBatchNorm | MaskedGroupNorm, variance: Tensor) -> Tensor:
     scale = (variance + norm.eps).rsqrt()
     return scale if norm.weight is None else scale * norm.weight
-
-
-def _shift(norm: MaskedBatchNorm | MaskedGroupNorm, x: Tensor) -> Tensor:
-    return x if norm.bias is None else x + norm.bias

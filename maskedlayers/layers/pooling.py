@@ -1,12 +1,12 @@
-"""Pools: one vector for each row, from its real tokens. An empty row gives zeros."""
+"""Pools: one vector for each sequence, from its real tokens. An empty one gives zeros."""
 
-import torch
 from torch import Tensor, nn
 
 from maskedlayers import functional
-from maskedlayers.checks import check_features, check_sizes
+from maskedlayers.core.checks import check_features, check_sizes
+from maskedlayers.core.layout import Mask, as_layout
+from maskedlayers.core.segments import widen
 from maskedlayers.layers.base import MaskedPool
-from maskedlayers.layout import Layout, zero_padding
 
 
 class MaskedMeanPool(MaskedPool):
@@ -16,7 +16,9 @@ class MaskedMeanPool(MaskedPool):
     tensor([[3.]])
     """
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    takes_layout = True
+
+    def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
         return functional.masked_mean(x, mask)
 
 
@@ -27,7 +29,9 @@ class MaskedMaxPool(MaskedPool):
     tensor([[-1.]])
     """
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    takes_layout = True
+
+    def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
         return functional.masked_max(x, mask)
 
 
@@ -38,7 +42,9 @@ class MaskedSumPool(MaskedPool):
     tensor([[2.]])
     """
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    takes_layout = True
+
+    def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
         return functional.masked_sum(x, mask)
 
 
@@ -49,7 +55,9 @@ class MaskedFirstPool(MaskedPool):
     tensor([[8.]])
     """
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    takes_layout = True
+
+    def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
         return functional.masked_first(x, mask)
 
 
@@ -60,7 +68,9 @@ class MaskedLastPool(MaskedPool):
     tensor([[8.]])
     """
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    takes_layout = True
+
+    def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
         return functional.masked_last(x, mask)
 
 
@@ -71,7 +81,9 @@ class MaskedStatsPool(MaskedPool):
     tensor([[5., 0.]])
     """
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    takes_layout = True
+
+    def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
         return functional.masked_stats(x, mask)
 
 
@@ -84,6 +96,8 @@ class MaskedAttentionPool(MaskedPool):
     torch.Size([2, 8])
     """
 
+    takes_layout = True
+
     def __init__(self, dim: int, *, hidden_dim: int | None = None) -> None:
         super().__init__()
         hidden_dim = dim if hidden_dim is None else hidden_dim
@@ -92,10 +106,11 @@ class MaskedAttentionPool(MaskedPool):
         self.proj = nn.Linear(dim, hidden_dim)
         self.score = nn.Linear(hidden_dim, 1, bias=False)  # Softmax would cancel a bias.
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
         check_features(x, self.dim)
-        layout = Layout(x, mask)
-        scores = layout.spread(self.score(self.proj(layout.pack(x)).tanh()))
-        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
-        weights = functional.masked_softmax(scores, layout.mask[..., None], dim=1)
-        return (weights * zero_padding(x, layout.mask)).sum(1).to(x.dtype)
+        given = as_layout(mask, x)
+        layout = given.packed()
+        tokens = given.pack(x)
+        scores = layout.unpack(widen(self.score(self.proj(tokens).tanh())))
+        weights = functional.masked_softmax(scores, layout, dim=1)
+        return functional.masked_sum(weights * layout.unpack(tokens), layout).to(x.dtype)

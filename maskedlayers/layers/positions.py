@@ -4,11 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from maskedlayers.cache import KVCache, cache_step
-from maskedlayers.checks import check_features, check_sizes, check_values, is_traced
+from maskedlayers.core.cache import KVCache, continue_positions
+from maskedlayers.core.checks import check_features, check_sizes, check_values
+from maskedlayers.core.layout import Layout, Mask, as_layout
+from maskedlayers.core.modes import is_eager, is_readable
+from maskedlayers.core.states import grown
 from maskedlayers.layers.base import MaskedLayer
-from maskedlayers.layout import zero_padding
-from maskedlayers.masks import as_mask, token_positions
+from maskedlayers.layers.embeddings import Table
 
 
 class LengthLimit(MaskedLayer):
@@ -20,24 +22,25 @@ class LengthLimit(MaskedLayer):
     tensor([0., 1., 1.])
     """
 
+    takes_layout = True
+
     def __init__(self, max_length: int) -> None:
         super().__init__()
         check_sizes(max_length=max_length)
         self.max_length = max_length
 
-    def forward(
-        self, x: Tensor, mask: Tensor | None = None, *, cache: KVCache | None = None
-    ) -> Tensor:
+    def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
         check_features(x)
-        mask = as_mask(mask, x)
-        positions = _advance(self, mask, cache, self.max_length)
-        return zero_padding(x, mask & (positions >= 0))  # Using them keeps the check in a graph.
+        layout = as_layout(mask, x)
+        positions = _advance(self, layout, cache, self.max_length)
+        # Using the positions keeps their check in a graph.
+        return layout.unpack(layout.pack(x) + (0 * positions[:, None]).to(x.dtype))
 
     def extra_repr(self) -> str:
         return f"max_length={self.max_length}"
 
 
-class LearnedPositions(MaskedLayer):
+class LearnedPositions(Table):
     """Adds a learned vector for each position to `x`, (batch, time, dim).
 
     A row may have `max_length` real tokens; the padded batch may be wider. `weight` starts normal
@@ -47,26 +50,18 @@ class LearnedPositions(MaskedLayer):
     torch.Size([1, 3, 8])
     """
 
+    takes_layout = True
+
     def __init__(self, max_length: int, dim: int, *, std: float = 0.02) -> None:
-        super().__init__()
         check_sizes(max_length=max_length, dim=dim)
-        self.max_length, self.dim, self.std = max_length, dim, std
-        self.weight = nn.Parameter(torch.empty(max_length, dim))
-        self.reset_parameters()
+        super().__init__(max_length, dim, std)
+        self.max_length = max_length
 
-    def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=self.std)
-
-    def forward(
-        self, x: Tensor, mask: Tensor | None = None, *, cache: KVCache | None = None
-    ) -> Tensor:
+    def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
         check_features(x, self.dim)
-        mask = as_mask(mask, x)
-        positions = _advance(self, mask, cache, self.max_length)
-        return zero_padding(x + F.embedding(positions, self.weight).to(x.dtype), mask)
-
-    def extra_repr(self) -> str:
-        return f"{self.max_length}, {self.dim}"
+        layout = as_layout(mask, x)
+        positions = _advance(self, layout, cache, self.max_length)
+        return layout.unpack(layout.pack(x) + F.embedding(positions, self.weight).to(x.dtype))
 
 
 class SinusoidalPositions(MaskedLayer):
@@ -77,19 +72,25 @@ class SinusoidalPositions(MaskedLayer):
              [0.8415, 0.5403]]])
     """
 
+    takes_layout = True
+
     def __init__(self, dim: int) -> None:
         super().__init__()
         check_sizes(dim=dim)
         self.dim = dim
 
-    def forward(
-        self, x: Tensor, mask: Tensor | None = None, *, cache: KVCache | None = None
-    ) -> Tensor:
+    def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
         check_features(x, self.dim)
-        mask = as_mask(mask, x)
-        angles = _angles(_advance(self, mask, cache), self.dim, 10000, x.dtype)
-        waves = torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(-2)[..., : self.dim]
-        return zero_padding(x + waves.to(x.dtype), mask)
+        layout = as_layout(mask, x)
+        positions, width = _advance(self, layout, cache), layout.sequences.width
+        if cache is not None:
+            return layout.unpack(layout.pack(x) + self._waves(positions, x.dtype))
+        table = self._waves(torch.arange(width, device=x.device), x.dtype)
+        return layout.unpack(layout.pack(x) + table.index_select(0, positions))
+
+    def _waves(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
+        angles = positions[:, None] * _frequencies(self.dim, 10000, dtype, positions.device)
+        return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)[:, : self.dim].to(dtype)
 
     def extra_repr(self) -> str:
         return f"{self.dim}"
@@ -116,7 +117,8 @@ class RotaryEmbedding(nn.Module):
         self.head_dim, self.base = head_dim, base
 
     def forward(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        angles = _angles(positions[..., None], self.head_dim, self.base, q.dtype)
+        dtype = torch.promote_types(q.dtype, torch.float32)
+        angles = positions[..., None, None] * self.frequencies(dtype, q.device)
         cos, sin = angles.cos(), angles.sin()
 
         def rotate(x: Tensor) -> Tensor:
@@ -125,29 +127,41 @@ class RotaryEmbedding(nn.Module):
 
         return rotate(q), rotate(k)
 
+    def frequencies(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Radians for each position, (head_dim / 2,). Override it to stretch the context."""
+        return _frequencies(self.head_dim, self.base, dtype, device)
+
     def extra_repr(self) -> str:
         return f"{self.head_dim}, base={self.base}"
 
 
-def _angles(positions: Tensor, dim: int, base: float, dtype: torch.dtype) -> Tensor:
-    """(..., dim / 2). The frequencies are no buffer, which casting the model would round."""
+def _frequencies(dim: int, base: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """(dim / 2,), in at least float32. They are no buffer, which casting the model would round."""
     dtype = torch.promote_types(dtype, torch.float32)
-    exponents = torch.arange(0, dim, 2, dtype=dtype, device=positions.device) / dim
-    return positions[..., None] * (1 / base**exponents)
+    return 1 / base ** (torch.arange(0, dim, 2, dtype=dtype, device=device) / dim)
 
 
 def _advance(
-    layer: nn.Module, mask: Tensor, cache: KVCache | None, max_length: int | None = None
+    layer: nn.Module, layout: Layout, cache: KVCache | None, max_length: int | None = None
 ) -> Tensor:
-    """The positions of a chunk's tokens. The cache, if any, moves on past them."""
-    with cache_step(cache, whole=False):
-        history = mask if cache is None else cache.extend(layer, mask)[0]
-        slots = history.shape[1]
-        positions = token_positions(history)[:, slots - mask.shape[1] :]
-        if max_length is None or (not is_traced() and slots <= max_length):
+    """The positions of a chunk's tokens, (tokens,). The cache, if any, moves on past them."""
+    sequences = layout.sequences
+    if cache is None:
+        positions, lengths = sequences.positions, sequences.lengths
+        if max_length is not None and is_eager() and sequences.width <= max_length:
             return positions
-        message = (
-            f"a row has more real tokens (got {{}}) than max_length={max_length}. "
-            "Shorten it, or build the model with a larger max_length."
-        )
-        return check_values(positions + 1, positions < max_length, message) - 1
+    else:
+        past = cache.past(layer, layout).lengths
+        positions, lengths = continue_positions(sequences, past), grown(past, sequences)
+        cache.advance(layer, layout)
+    if max_length is None or (
+        is_readable(lengths) and max(lengths.tolist(), default=0) <= max_length
+    ):
+        return positions
+    message = (
+        f"a sequence has more real tokens (got {{}}) than max_length={max_length}. "
+        "Shorten it, or build the model with a larger max_length."
+    )
+    if lengths.is_cpu and not positions.is_cpu and is_eager():
+        check_values(lengths, lengths <= max_length, message)
+    return check_values(positions + 1, positions < max_length, message) - 1

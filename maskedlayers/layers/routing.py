@@ -1,52 +1,73 @@
 """Which modules may stand in a stack or a block, and how each kind is called."""
 
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from maskedlayers.cache import KVCache
-from maskedlayers.checks import check_features
-from maskedlayers.layers.base import MaskedLayer
-from maskedlayers.layout import ordinary_token, zero_padding
+from maskedlayers.core.cache import KVCache
+from maskedlayers.core.checks import check_features, check_values, describe
+from maskedlayers.core.layout import Layout, repack
+from maskedlayers.core.sequences import with_stand_ins
+from maskedlayers.layers.base import MaskedLayer, check_output, is_hooked, output_layout
 
 # Matched by `forward`, so that a subclass counts only if it computes the same thing.
 _PER_TOKEN = tuple(
     kind.forward
     for kind in (
-        *(nn.Linear, nn.Embedding, nn.Identity, nn.Dropout, nn.AlphaDropout),
-        *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.RReLU, nn.ELU, nn.CELU, nn.SELU, nn.GELU, nn.SiLU),
+        *(nn.Linear, nn.Dropout, nn.Identity, nn.AlphaDropout),
+        *(nn.GELU, nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.RReLU, nn.ELU, nn.CELU, nn.SELU, nn.SiLU),
         *(nn.Mish, nn.Sigmoid, nn.LogSigmoid, nn.Tanh, nn.Softplus, nn.Softsign, nn.Threshold),
         *(nn.Hardtanh, nn.Hardsigmoid, nn.Hardswish, nn.Hardshrink, nn.Softshrink, nn.Tanhshrink),
     )
 )
 _NORMS = (nn.LayerNorm.forward, nn.RMSNorm.forward)
-_ALONG_AN_AXIS = (nn.Softmax.forward, nn.LogSoftmax.forward, nn.Softmin.forward, nn.GLU.forward)
+_ALONG_AN_AXIS = (nn.Softmax, nn.LogSoftmax, nn.Softmin, nn.GLU)
 
-# torch's modules that mix tokens, and what to use instead.
+# The packages whose wrappers pass a call on, and the children that they pass it to.
+_WRAPPERS = ("torch._dynamo.", "torch.distributed.", "peft.")
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_WRAPPED_BY_PEFT = ("base_layer", "original_module", "base_model", "model")
+
+_ON_ITS_OWN = "Sequencewise(module, channels_first=True{})"
+# torch's modules that need to know where a sequence ends, and what to use instead.
 _TWINS: tuple[tuple[Any, str], ...] = (
     (nn.Conv1d, "MaskedConv1d"),
     (nn.modules.batchnorm._BatchNorm, "MaskedBatchNorm"),
-    ((nn.GroupNorm, nn.InstanceNorm1d), "MaskedGroupNorm"),
+    (nn.GroupNorm, "MaskedGroupNorm"),
+    (nn.InstanceNorm1d, "MaskedGroupNorm(dim, dim, affine=False)"),
     (nn.RNNBase, "MaskedRNN(rnn)"),
     (nn.MultiheadAttention, "SelfAttention, or convert.from_torch"),
     (nn.TransformerEncoderLayer, "EncoderBlock, or convert.from_torch"),
-    ((nn.AvgPool1d, nn.AdaptiveAvgPool1d), "MaskedMeanPool, or a strided MaskedConv1d"),
-    ((nn.MaxPool1d, nn.AdaptiveMaxPool1d), "MaskedMaxPool, or a strided MaskedConv1d"),
+    (nn.TransformerDecoderLayer, "DecoderBlock, or convert.from_torch"),
+    (nn.MaxPool1d, "MaskedMaxPool1d"),
+    (nn.AvgPool1d, "MaskedAvgPool1d"),
+    (nn.modules.dropout.Dropout1d | nn.Dropout2d | nn.FeatureAlphaDropout, _ON_ITS_OWN.format("")),
+    (
+        nn.modules.conv._ConvNd
+        | nn.AdaptiveAvgPool1d
+        | nn.AdaptiveMaxPool1d
+        | nn.LPPool1d
+        | nn.Upsample
+        | nn.ConstantPad1d
+        | nn.ReflectionPad1d
+        | nn.ReplicationPad1d
+        | nn.CircularPad1d,
+        _ON_ITS_OWN.format(", output_length=..."),
+    ),
 )
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    """The module inside `torch.compile`, `checkpoint_wrapper` or a peft adapter."""
-    if not isinstance(module, MaskedLayer):
-        for name in ("_orig_mod", "_checkpoint_wrapped_module", "base_layer", "original_module"):
+    """The module inside `torch.compile`, `checkpoint_wrapper`, FSDP or peft's wrappers."""
+    if isinstance(module, MaskedLayer) or not module._modules:
+        return module
+    home = type(module).__module__
+    if home.startswith(_WRAPPERS):
+        for name in _WRAPPED_BY_PEFT if home.startswith("peft.") else _WRAPPED:
             if (inner := module._modules.get(name)) is not None:
                 return unwrap(inner)
     return module
-
-
-def takes_mask(module: nn.Module) -> TypeGuard[MaskedLayer]:
-    return isinstance(unwrap(module), MaskedLayer)
 
 
 def ends_time(module: nn.Module) -> bool:
@@ -54,9 +75,14 @@ def ends_time(module: nn.Module) -> bool:
     return isinstance(layer, MaskedLayer) and layer.ends_time
 
 
-def output_mask(module: nn.Module, mask: Tensor) -> Tensor:
+def takes_context(module: nn.Module) -> bool:
     layer = unwrap(module)
-    return layer.output_mask(mask) if isinstance(layer, MaskedLayer) else mask
+    return isinstance(layer, MaskedLayer) and layer.takes_context
+
+
+def layout_after(module: nn.Module, layout: Layout) -> Layout:
+    layer = unwrap(module)
+    return layer.output_mask(layout) if isinstance(layer, MaskedLayer) else layout
 
 
 def is_per_token(module: nn.Module) -> bool:
@@ -65,13 +91,18 @@ def is_per_token(module: nn.Module) -> bool:
     forward = type(inner).forward
     if forward in _NORMS:
         return len(inner.normalized_shape) == 1 and inner.eps != 0
-    if forward in _ALONG_AN_AXIS:
-        return inner.dim in (-1, 2)
+    if forward in _PER_TOKEN:
+        return True
+    if forward is nn.Embedding.forward:
+        return not inner.scale_grad_by_freq
     if forward is nn.PReLU.forward:
         return inner.num_parameters == 1
     if forward is nn.Sequential.forward:
         return all(is_per_token(child) for child in inner)
-    return forward in _PER_TOKEN
+    if any(forward is kind.forward for kind in _ALONG_AN_AXIS):
+        return inner.dim in (-1, 2)
+    quantized = type(inner).__module__.startswith("torch.ao.nn.")
+    return quantized and type(inner).__name__ in ("Linear", "LinearReLU", "Embedding")
 
 
 def refuse_mixing(module: nn.Module) -> None:
@@ -83,9 +114,21 @@ def refuse_mixing(module: nn.Module) -> None:
                 f"the {name} in here would run without its mask. Stack it with MaskedSequential, "
                 "or pass the mask on from a MaskedLayer of your own."
             )
+        if getattr(part, "scale_grad_by_freq", False):
+            raise TypeError(
+                f"with scale_grad_by_freq=True, an {name}'s gradient depends on the other "
+                "sequences and on the padding. Turn it off."
+            )
+        if isinstance(part, _ALONG_AN_AXIS) and part.dim in (0, -2, -3):
+            raise TypeError(
+                f"{name}(dim={part.dim}) mixes tokens. For the features use dim=-1, and for time "
+                f"Sequencewise(nn.{name}(dim=1))."
+            )
         for kind, twin in _TWINS:
             if isinstance(part, kind):
-                raise TypeError(f"{name} mixes tokens and would let the padding in. Use {twin}.")
+                raise TypeError(
+                    f"{name} works along time and would let the padding in. Use {twin}."
+                )
 
 
 def check_layer(module: nn.Module) -> None:
@@ -95,38 +138,94 @@ def check_layer(module: nn.Module) -> None:
             f"a layer must be an nn.Module instance, got {module!r}. "
             "Call a class to build one, and unpack a list with *layers."
         )
-    if not takes_mask(module) and not is_per_token(module):
+    if not isinstance(unwrap(module), MaskedLayer) and not is_per_token(module):
         refuse_mixing(module)
         raise TypeError(
-            f"{type(unwrap(module)).__name__} takes no mask, and may mix tokens. If it treats each "
-            "token alone, wrap it as Tokenwise(module); otherwise make it a MaskedLayer."
+            f"{type(unwrap(module)).__name__} takes no mask, and may mix tokens. Wrap it as "
+            "Sequencewise(module), which is right for any module on (batch, time, dim), or as "
+            "Tokenwise(module) if it treats each token alone; or else make it a MaskedLayer."
         )
 
 
-def run_per_token(module: nn.Module, x: Tensor, mask: Tensor) -> Tensor:
-    """Call one of torch's per-token modules on finite padding, which is finite in the result."""
-    if x.dtype == torch.float16:
-        # On a constant token a norm keeps 1 / sqrt(eps) for backward, which may overflow.
-        x = torch.where(mask[..., None], x, ordinary_token(x))
-    return module(x)
+def check_context(layer: MaskedLayer, context: Tensor | None, context_mask: Any) -> None:
+    """Refuse a context that no part of `layer` would read."""
+    if context is None and context_mask is not None:
+        raise TypeError("context_mask was given without a context. Pass context= too.")
+    if context is not None and not layer.takes_context:
+        raise TypeError(
+            f"nothing in this {type(layer).__name__} reads a context. Leave it out, or build the "
+            "decoder's blocks with cross_attention=CrossAttention(...)."
+        )
 
 
-def run_layer(module: nn.Module, x: Tensor, mask: Tensor, cache: KVCache | None = None) -> Tensor:
-    """Call a masked or per-token module so that it keeps the contract."""
+def run(
+    module: nn.Module,
+    x: Tensor,
+    layout: Layout,
+    cache: KVCache | None = None,
+    context: Tensor | None = None,
+    context_mask: Any = None,
+) -> tuple[Tensor, Layout]:
+    """Call a part of a stack or a block on packed tokens. Returns its output and that's layout."""
     layer = unwrap(module)
     if not isinstance(layer, MaskedLayer):
-        check_layer(module)  # Plain assignment can swap a layer without passing any other check.
-        if isinstance(layer, nn.Linear):
-            check_features(x, layer.in_features or None)  # A lazy layer says 0.
-        elif x.is_floating_point():
-            check_features(x)
-        return zero_padding(run_per_token(module, zero_padding(x, mask), mask), mask)
-    if cache is None:
-        return module(x, mask)
-    if not layer.takes_cache:
-        raise TypeError(
-            f"{type(layer).__name__} takes no cache: fed in chunks, it would give a wrong answer. "
-            "Run whole sequences without one. (A layer of your own that is right in chunks says "
-            "so with a `cache=None` parameter in its forward.)"
+        return _run_per_token(module, x, layout), layout
+    options: dict[str, Any] = {}
+    if cache is not None:
+        if not layer.takes_cache:
+            raise TypeError(
+                f"{type(layer).__name__} takes no cache: fed in chunks, it would give a wrong "
+                "answer. Run whole sequences without one. A layer of your own needs a `cache=None` "
+                "parameter, and must keep what it needs of the past with cache.remember."
+            )
+        options["cache"], cache.resized = cache, None
+    if context is not None and layer.takes_context:
+        options["context"] = context
+        if context_mask is not None:
+            options["context_mask"] = context_mask
+    out = module(x, layout, **options)
+    if layer.ends_time:
+        return out, layout
+    after = output_layout(layer, layout, cache)
+    check_output(layer, out, after)
+    if after is layout:
+        return out, layout
+    return repack(out, after, packed := after.packed()), packed
+
+
+def _run_per_token(module: nn.Module, x: Tensor, layout: Layout) -> Tensor:
+    hooked = is_hooked(module)
+    if type(module) is nn.Dropout and not (hooked or (module.training and module.p)):
+        return x
+    if not is_per_token(module):  # Tools swap layers without passing any other check.
+        check_layer(module)
+    if isinstance(module, nn.Linear):
+        check_features(x, module.in_features or None)  # A lazy layer says 0.
+    elif x.is_floating_point():
+        check_features(x)
+    if module.__dict__.get("inplace") or module._modules:
+        x = x.clone()
+
+    given = layout.outer if hooked and layout.outer is not None else layout
+    x = repack(x, layout, given)
+    # In float16, the backward pass of a norm overflows on a token of zeros.
+    if given is not layout or (layout.sequences.static and x.dtype == torch.float16):
+        x = with_stand_ins(x.flatten(0, 1), given.mask.flatten()).reshape(x.shape)
+    return repack(module(x), given, layout)
+
+
+def add_branch(x: Tensor, layout: Layout, branch: Tensor, after: Layout) -> Tensor:
+    """`x + branch`, once the branch is known to have kept the width and every sequence's length."""
+    fix = "Keep the width and the length: use stride 1 and 'same' or 'causal' padding."
+    if after is not layout:
+        if after.sequences.width != layout.sequences.width:
+            raise ValueError(f"cannot add a branch that changes the length. {fix}")
+        message = f"cannot add a branch that changes a sequence's length. {fix}"
+        lengths = check_values(after.lengths, after.lengths == layout.lengths, message)
+        tokens = after.sequences.convert(after.pack(branch), layout.sequences)
+        branch = layout.unpack(tokens) + (0 * lengths.sum()).to(x.dtype)  # Keeps the check.
+    if branch.shape[2:] != x.shape[2:]:  # It might broadcast.
+        raise ValueError(
+            f"cannot add {describe(branch)} to {describe(x)}: a branch must keep the shape. {fix}"
         )
-    return module(x, mask, cache=cache)
+    return x + branch

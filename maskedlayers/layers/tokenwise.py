@@ -3,19 +3,29 @@
 import torch
 from torch import Tensor, nn
 
-from maskedlayers.cache import KVCache
-from maskedlayers.checks import check_features, check_sizes, check_tokens, describe
+from maskedlayers.core.cache import KVCache
+from maskedlayers.core.checks import check_features, check_sizes, check_tokens, describe
+from maskedlayers.core.layout import Mask, as_layout
 from maskedlayers.layers.base import MaskedLayer
 from maskedlayers.layers.routing import refuse_mixing
-from maskedlayers.layout import Layout, ordinary_token
 
 
-class Tokenwise(MaskedLayer):
+class PerToken(MaskedLayer):
+    """A layer whose parts are given a flat list of tokens, and so must not mix them."""
+
+    def _check_part(self, name: str, part: nn.Module) -> None:
+        if self.takes_layout:  # A subclass's own `forward` may give its parts the mask.
+            refuse_mixing(part)
+
+
+class Tokenwise(PerToken):
     """Apply a module that treats each token alone. It is given (tokens, dim), or ids (tokens,).
 
     >>> Tokenwise(nn.Sigmoid())(torch.zeros(1, 2, 1), torch.tensor([[1, 0]])).flatten()
     tensor([0.5000, 0.0000])
     """
+
+    takes_layout = True
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -24,18 +34,14 @@ class Tokenwise(MaskedLayer):
         refuse_mixing(module)
         self.module = module
 
-    def forward(
-        self, x: Tensor, mask: Tensor | None = None, *, cache: KVCache | None = None
-    ) -> Tensor:
-        layout = Layout(x, mask)
+    def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
+        layout = as_layout(mask, x)
         if x.is_floating_point():
             check_features(x, getattr(self.module, "in_features", None) or None)
         else:
             check_tokens(x)
         tokens = layout.pack(x)
-        if layout.real is not None and x.is_floating_point():
-            tokens = torch.where(layout.real[:, None], tokens, _stand_in(tokens, layout.real))
-        elif layout.index is None:
+        if layout.index is None:
             tokens = tokens.clone(memory_format=torch.contiguous_format)  # It may work in place.
         out = self.module(tokens)
         if not isinstance(out, Tensor) or out.shape[:1] != tokens.shape[:1]:
@@ -46,16 +52,7 @@ class Tokenwise(MaskedLayer):
         return layout.unpack(out)
 
 
-def _stand_in(tokens: Tensor, real: Tensor) -> Tensor:
-    """A token for the static path to compute in place of padding: the first real one, if any.
-
-    Zeros will not do, as a module such as `x / x.norm()` has no finite gradient there.
-    """
-    first = torch.cat([real, real.new_ones(1)]).int().argmax(0, keepdim=True)
-    return torch.cat([tokens.detach(), ordinary_token(tokens)[None]]).index_select(0, first)
-
-
-class FeedForward(MaskedLayer):
+class FeedForward(PerToken):
     """`down_proj(activation(up_proj(x)))`, by default with GELU and a hidden size of 4 * dim.
 
     `dropout` applies to the hidden layer.
@@ -63,6 +60,8 @@ class FeedForward(MaskedLayer):
     >>> FeedForward(8)(torch.randn(2, 5, 8)).shape
     torch.Size([2, 5, 8])
     """
+
+    takes_layout = True
 
     def __init__(
         self,
@@ -82,16 +81,14 @@ class FeedForward(MaskedLayer):
         self.dropout = nn.Dropout(dropout)
         self.down_proj = nn.Linear(hidden_dim, dim, bias=bias)
 
-    def forward(
-        self, x: Tensor, mask: Tensor | None = None, *, cache: KVCache | None = None
-    ) -> Tensor:
+    def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
         check_features(x, self.dim)
-        layout = Layout(x, mask)
+        layout = as_layout(mask, x)
         hidden = self.activation(self.up_proj(layout.pack(x)))
         return layout.unpack(self.down_proj(self.dropout(hidden)))
 
 
-class GatedFeedForward(MaskedLayer):
+class GatedFeedForward(PerToken):
     """`down_proj(activation(gate_proj(x)) * up_proj(x))`: by default Llama's SwiGLU, with no bias.
 
     The default hidden size, 8 * dim // 3, gives about as many parameters as `FeedForward`.
@@ -99,6 +96,8 @@ class GatedFeedForward(MaskedLayer):
     >>> GatedFeedForward(6).up_proj
     Linear(in_features=6, out_features=16, bias=False)
     """
+
+    takes_layout = True
 
     def __init__(
         self,
@@ -119,11 +118,9 @@ class GatedFeedForward(MaskedLayer):
         self.dropout = nn.Dropout(dropout)
         self.down_proj = nn.Linear(hidden_dim, dim, bias=bias)
 
-    def forward(
-        self, x: Tensor, mask: Tensor | None = None, *, cache: KVCache | None = None
-    ) -> Tensor:
+    def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
         check_features(x, self.dim)
-        layout = Layout(x, mask)
+        layout = as_layout(mask, x)
         tokens = layout.pack(x)
         hidden = self.activation(self.gate_proj(tokens)) * self.up_proj(tokens)
         return layout.unpack(self.down_proj(self.dropout(hidden)))

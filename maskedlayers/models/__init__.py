@@ -2,5 +2,6 @@
 
 from maskedlayers.models.encoder import SequenceEncoder
 from maskedlayers.models.gpt import GPT
+from maskedlayers.models.seq2seq import Seq2Seq
 
-__all__ = ["GPT", "SequenceEncoder"]
+__all__ = ["GPT", "Seq2Seq", "SequenceEncoder"]

@@ -4,12 +4,13 @@ from torch import Tensor, nn
 
 from maskedlayers import (
     EncoderBlock,
+    Layout,
     LearnedPositions,
     MaskedMeanPool,
     MaskedPool,
     MaskedSequential,
     TokenEmbedding,
-    as_mask,
+    as_layout,
 )
 
 
@@ -22,6 +23,8 @@ class SequenceEncoder(MaskedPool):
     >>> encoder(tokens, mask).shape, encoder.encode(tokens, mask).shape
     (torch.Size([2, 16]), torch.Size([2, 3, 16]))
     """
+
+    takes_layout = True
 
     def __init__(
         self,
@@ -49,11 +52,11 @@ class SequenceEncoder(MaskedPool):
         )
         self.pool = MaskedMeanPool() if pool is None else pool
 
-    def encode(self, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
+    def encode(self, tokens: Tensor, mask: Tensor | Layout | None = None) -> Tensor:
         """One vector for each token, (batch, time, dim)."""
-        mask = as_mask(mask, tokens)
-        return self.layers(self.embedding(tokens, mask), mask)
+        layout = as_layout(mask, tokens)
+        return self.layers(self.embedding(tokens, layout), layout)
 
-    def forward(self, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
-        mask = as_mask(mask, tokens)
-        return self.pool(self.encode(tokens, mask), mask)
+    def forward(self, tokens: Tensor, mask: Tensor | Layout | None = None) -> Tensor:
+        layout = as_layout(mask, tokens)
+        return self.pool(self.encode(tokens, layout), layout)

@@ -5,25 +5,29 @@ from torch import Tensor, nn
 from maskedlayers import (
     DecoderBlock,
     KVCache,
+    Layout,
     LearnedPositions,
     MaskedLayer,
     MaskedSequential,
     TokenEmbedding,
-    as_mask,
+    as_layout,
 )
-from maskedlayers.functional import masked_last
+from maskedlayers.functional import masked_last, next_token_loss
 
 
 class GPT(MaskedLayer):
     """Token ids, (batch, time), to logits, (batch, time, vocab_size), through a tied head.
 
-    With `last_only`, only each row's last real token gets logits: (batch, vocab_size).
+    With `last_only`, only each sequence's last real token gets logits: (batch, vocab_size). With
+    `target_mask`, it returns the mean loss on those targets, and computes no other logits.
 
     >>> from maskedlayers import pad_batch
     >>> model = GPT(100, 16, num_heads=2, num_layers=2)
     >>> model(*pad_batch([[1, 2, 3], [4]])).shape
     torch.Size([2, 3, 100])
     """
+
+    takes_layout = True
 
     def __init__(
         self,
@@ -51,14 +55,19 @@ class GPT(MaskedLayer):
     def forward(
         self,
         tokens: Tensor,
-        mask: Tensor | None = None,
+        mask: Tensor | Layout | None = None,
         *,
         cache: KVCache | None = None,
         last_only: bool = False,
+        target_mask: Tensor | Layout | None = None,
     ) -> Tensor:
-        mask = as_mask(mask, tokens)
-        x = self.layers(self.embedding(tokens, mask), mask, cache=cache)
+        layout = as_layout(mask, tokens)
+        if target_mask is not None and (cache is not None or last_only):
+            raise ValueError("target_mask scores whole sequences: leave out cache and last_only")
+        x = self.layers(self.embedding(tokens, layout), layout, cache=cache)
+        head = self.embedding.logits
+        if target_mask is not None:
+            return next_token_loss(x, tokens, layout, target_mask=target_mask, head=head)
         if last_only:
-            last = masked_last(x, mask)[:, None]
-            return self.embedding.logits(last, mask.any(1, keepdim=True))[:, 0]
-        return self.embedding.logits(x, mask)
+            return head(masked_last(x, layout)[:, None], layout.lengths[:, None] > 0)[:, 0]
+        return head(x, layout)

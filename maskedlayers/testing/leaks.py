@@ -8,10 +8,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from maskedlayers.checks import describe
+from maskedlayers.core.checks import describe
+from maskedlayers.core.masks import as_mask
 from maskedlayers.layers.base import MaskedPool
 from maskedlayers.layers.containers import MaskedSequential
-from maskedlayers.masks import as_mask
 from maskedlayers.testing import probes
 from maskedlayers.testing.probes import Batch, Probe
 from maskedlayers.testing.report import leak_error

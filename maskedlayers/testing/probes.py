@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from maskedlayers.layout import close_up, reopen, zero_padding
+from maskedlayers.testing._old import close_up, reopen, zero_padding
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from maskedlayers.checks import describe
-from maskedlayers.layout import close_up
+from maskedlayers.core.checks import describe
+from maskedlayers.testing._old import close_up
 from maskedlayers.testing.probes import Batch, other_values
 from maskedlayers.testing.sandbox import NoDropout, Snapshot, seeded
 from maskedlayers.testing.tracing import Trace, first_tensor

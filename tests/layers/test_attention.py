@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import maskedlayers as ml
-from maskedlayers import kernel
+from maskedlayers.core import kernel
 from tests.cases import MASKS, close, masks, poison, results
 
 HOLES = MASKS["holes"]
@@ -59,7 +59,7 @@ def test_cross_attention_matches_the_maths_and_gives_zeros_for_an_empty_context(
     assert not given["context"].grad[~seen].any()
     assert all(p.grad.isfinite().all() for p in layer.parameters())
     assert not layer(x, mask, context=context[:, :0]).any()
-    with pytest.raises(ValueError, match="4 rows on cpu but context has 1"):
+    with pytest.raises(ValueError, match="4 sequences but context has 1"):
         layer(x, mask, context=context[:1])
 
 
@@ -81,15 +81,44 @@ def test_dropout_acts_in_training_only_and_lets_no_padding_in(kind, path):
     assert torch.equal(layer.eval()(x, HOLES), layer(x, HOLES))
 
 
-def test_the_buffer_is_used_but_neither_saved_nor_a_limit():
-    layer, x, mask = ml.CausalSelfAttention(8, 2, cached_length=7), torch.randn(5, 9, 8), HOLES
+def explicit_mask_calls(layer, x):
+    cache = ml.KVCache()
+    chunks = torch.cat([layer(chunk, cache=cache) for chunk in x.split(4, 1)], 1)
+    return layer(x, HOLES), layer.attention_weights(x, HOLES), chunks
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda layer: layer.causal_mask[:4, :4].fill_(True),
+        lambda layer: layer.causal_mask.data.logical_not_(),
+        lambda layer: setattr(layer, "causal_mask", torch.ones(1, 1, dtype=bool).expand(7, 7)),
+        lambda layer: setattr(layer, "causal_mask", torch.rand(7, 7)),
+        lambda layer: setattr(layer, "causal_mask", torch.ones(3, 3, dtype=bool)),
+        lambda layer: setattr(layer, "causal_mask", layer.causal_mask.to("meta")),
+        torch.inference_mode()(lambda layer: setattr(layer, "causal_mask", ~layer.causal_mask)),
+    ],
+)
+def test_no_result_depends_on_what_the_buffer_holds(spoil, path):
+    layer, x = ml.CausalSelfAttention(8, 2, cached_length=7), torch.randn(5, 7, 8)
+    expected = explicit_mask_calls(layer, x)
+    spoil(layer)
+    close(explicit_mask_calls(layer, x), expected, 0)
+
+
+def test_the_buffer_is_used_but_neither_saved_nor_a_limit(monkeypatch):
+    layer, x = ml.CausalSelfAttention(8, 2, cached_length=7), torch.randn(2, 9, 8)
     assert list(dict(layer.named_buffers())) == ["causal_mask"]
     assert "causal_mask" not in layer.state_dict()
-    right = layer(x[:, :7], mask)
-    layer.causal_mask.fill_(True)
-    assert not torch.allclose(layer(x[:, :7], mask), right)
-    assert layer.attention_weights(x[:, :7]).all()
-    close(layer(x, nn.functional.pad(mask, (0, 2)))[:, :7], right)
+    sdpa, cache, given = nn.functional.scaled_dot_product_attention, ml.KVCache(), []
+    monkeypatch.setattr(
+        nn.functional,
+        "scaled_dot_product_attention",
+        lambda *args, **kwargs: given.append(args[3]) or sdpa(*args, **kwargs),
+    )
+    close(torch.cat([layer(chunk, cache=cache) for chunk in x.split(3, 1)], 1), layer(x))
+    memory = [mask.untyped_storage().data_ptr() for mask in given if mask is not None]
+    assert [each == layer.causal_mask.data_ptr() for each in memory] == [True, False]
     assert layer.causal_mask.shape == (7, 7)
 
 

@@ -132,8 +132,8 @@ def test_residual_refuses_a_branch_that_does_not_line_up():
     for branch in (nn.Linear(8, 1), ml.MaskedConv1d(8, 8, 7)):  # Both would broadcast.
         with pytest.raises(ValueError, match="cannot add"):
             ml.Residual(branch)(x, HOLES)
-    with pytest.raises(ValueError, match="move tokens"):
-        ml.Residual(ml.MaskedConv1d(8, 8, 3, padding=2), ml.MaskedConv1d(8, 8, 3))(x, HOLES)
+    with pytest.raises(ValueError, match="changes a sequence's length"):  # Short rows are lost.
+        ml.Residual(ml.MaskedConv1d(8, 8, 5), ml.MaskedConv1d(8, 8, 1, padding=2))(x, HOLES)
     with pytest.raises(TypeError, match="ends the time axis"):
         ml.Residual(ml.MaskedMeanPool())
 

@@ -65,7 +65,19 @@ def test_half_precision_variance_does_not_overflow(make):
     close(make().half()(x, HOLES), make()(x.float(), HOLES), 2e-3)
 
 
-def test_convert_sync_batchnorm_keeps_the_masking():
-    model = ml.MaskedSequential(ml.MaskedBatchNorm(4), ml.MaskedMeanPool(), nn.BatchNorm1d(4))
-    kinds = [type(layer) for layer in nn.SyncBatchNorm.convert_sync_batchnorm(model)]
-    assert kinds == [ml.MaskedBatchNorm, ml.MaskedMeanPool, nn.SyncBatchNorm]
+def test_convert_sync_batchnorm_fails_and_names_the_way_that_works():
+    with pytest.raises(TypeError, match="sync=True"):
+        nn.SyncBatchNorm.convert_sync_batchnorm(nn.ModuleList([ml.MaskedBatchNorm(4)]))
+
+
+def test_update_bn_recomputes_the_statistics():
+    model, x = ml.MaskedSequential(ml.MaskedBatchNorm(4)), 3 * torch.randn(5, 7, 4) + 2
+    torch.optim.swa_utils.update_bn([x], model)
+    close((model[0].running_var, model[0].running_mean), torch.var_mean(x, (0, 1)))
+
+
+@pytest.mark.parametrize("padding", [0, 100])
+def test_group_norm_does_not_magnify_the_rounding_of_a_long_mean(padding):
+    x, mask = torch.full((1, 4000 + padding, 1), 101.3), ml.lengths_to_mask([4000], 4000 + padding)
+    assert ml.MaskedGroupNorm(1, 1)(x, mask).abs().max() < 1e-5
+    assert ml.MaskedStatsPool()(x, mask)[0, 1] < 1e-6

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import maskedlayers as ml
-from maskedlayers import layout
+from maskedlayers.core import modes
 from maskedlayers.functional import next_token_loss
 from tests.cases import CASES, close, masks
 
@@ -26,7 +26,7 @@ def share(tensor, rank):
 
 
 def every_layer_under_ddp(rank):
-    for layout.MIN_WORK in (0, torch.inf):
+    for modes.FREE_TO_READ in (("cpu",), ()):
         for name, case in CASES.items():
             layer = case.build()
             if not list(layer.parameters()):

@@ -32,7 +32,7 @@ def test_a_layer_built_on_the_meta_device_loads(case, assign, path):
     layer, x = case.build().eval(), case.input(HOLES)
     with torch.device("meta"):
         empty = case.make().eval()
-    if case.traces:
+    if case.compiles:
         assert empty(x.to("meta"), HOLES.long().to("meta")).shape == layer(x, HOLES).shape
     if not assign:
         empty.to_empty(device="cpu")

@@ -17,7 +17,8 @@ from tests.cases import CASES, MASKS, close, each_case, masks, poison, results
 HOLES = MASKS["holes"]
 OTHER_SIZES = [MASKS["left"][:, 1:], masks("0011111111111", "0000000000000"), masks("11011")]
 export = partial(torch.export.export, strict=False)  # The default, except in old releases.
-traceable = each_case(lambda case: case.traces)
+traceable = each_case(lambda case: case.compiles)
+exportable = each_case(lambda case: case.exports)
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +28,7 @@ def fresh_compiler():
 
 def dynamic(layer):
     # As with nn.Conv1d, torch needs a strided output to be longer than 1 to keep it dynamic.
-    strided = any(isinstance(m, ml.MaskedConv1d) and m.stride != (1,) for m in layer.modules())
+    strided = any(getattr(m, "stride", (1,)) != (1,) for m in layer.modules())
     batch, time = (Dim(name, max=10**6) for name in ("batch", "time"))  # torch 2.6 needs a bound.
     axes = {0: batch, 1: Dim.AUTO if strided else time}
     return axes, axes
@@ -98,7 +99,7 @@ def test_a_compiled_model_generates():
     close(ml.generate(compiled, *batch, **options), ml.generate(model, *batch, **options), 0)
 
 
-@traceable
+@exportable
 @pytest.mark.parametrize("given", ["no mask", "integer mask"])
 def test_an_exported_program_runs_at_other_sizes(case, given):
     layer, count = case.build().eval(), 1 if given == "no mask" else 2
@@ -142,7 +143,7 @@ def test_the_functions_compile_and_export():
     )
 
 
-@traceable
+@exportable
 def test_onnx_runtime_matches_at_other_sizes(case):
     layer = case.build().eval()
     example = (case.input(HOLES), HOLES.long())
@@ -157,8 +158,12 @@ def test_onnx_runtime_matches_at_other_sizes(case):
         close(torch.from_numpy(out), layer(x, mask))
 
 
-def test_the_rnn_refuses_export_and_compiles_with_graph_breaks():
-    layer, x = CASES["lstm"].build(), torch.randn(5, 7, 8)
-    with pytest.raises(Exception, match="MaskedRNN cannot be exported"):
-        export(layer, (x, HOLES))
+@each_case(lambda case: not case.compiles)
+def test_the_other_layers_compile_with_graph_breaks(case):
+    layer, x = case.build(), torch.randn(5, 7, 8)
     close(torch.compile(layer, backend="aot_eager")(x, HOLES), layer(x, HOLES))
+
+
+def test_sequencewise_refuses_export():
+    with pytest.raises(Exception, match="cannot be exported"):
+        export(CASES["sequencewise"].build(), (torch.randn(5, 7, 8), HOLES))

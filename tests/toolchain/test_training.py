@@ -55,7 +55,7 @@ def test_single_layers_inside_a_model_can_be_checkpointed(name, kinds, path):
     close(list(results(lambda x: model(x, HOLES), model, x).values()), list(expected.values()))
 
 
-@each_case(lambda case: case.traces)
+@each_case(lambda case: case.compiles)
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_per_sample_gradients(case):
     layer, x = case.build().eval(), poison(case.input(HOLES), HOLES)

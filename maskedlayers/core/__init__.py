@@ -1,0 +1,1 @@
+"""What the layers stand on: checks, modes, masks, the layout, the attention kernel, the cache."""

@@ -1,0 +1,178 @@
+"""Refusing bad input, in eager mode and under torch's tracers alike."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maskedlayers.core.modes import eager_operator, has_values, is_exported, is_readable, is_traced
+
+
+def describe(value: object) -> str:
+    if isinstance(value, Tensor) and not value.is_nested:
+        return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
+    return f"a {type(value).__name__}"
+
+
+def check_sizes(minimum: int = 1, /, **sizes: int) -> None:
+    for name, size in sizes.items():
+        if isinstance(size, bool) or not hasattr(size, "__index__"):
+            raise TypeError(f"{name} must be an integer, got {size!r}")
+        if size < minimum:
+            raise ValueError(f"{name} must be at least {minimum}, got {size}")
+
+
+def check_batch(x: Tensor, name: str = "the input") -> None:
+    """Refuse anything but an ordinary tensor of shape (batch, time, ...)."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {describe(x)}. Batch it with pad_batch.")
+    if x.is_nested:
+        raise TypeError(f"{name} is a nested tensor. Use `x, mask = pad_batch(x.unbind())`.")
+    if x.ndim < 2:
+        raise ValueError(
+            f"{name} must be (batch, time, ...), got shape {tuple(x.shape)}. "
+            "Use x[None] for a single sequence."
+        )
+
+
+def check_features(x: Tensor, dim: int | None = None, name: str = "x") -> None:
+    """Refuse anything but floats of shape (batch, time, dim)."""
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        raise TypeError(
+            f"{name} must be a floating-point tensor (batch, time, dim), got {describe(x)}. "
+            "Batch a list with pad_batch, and send token ids through a TokenEmbedding first."
+        )
+    if x.is_nested:
+        check_batch(x, name)
+    if x.ndim != 3:
+        raise ValueError(
+            f"{name} must be (batch, time, dim), got shape {tuple(x.shape)}. "
+            f"Use {name}[None] for a single sequence, or {name}[..., None] for a single feature."
+        )
+    if dim is not None and x.shape[-1] != dim:
+        raise ValueError(
+            f"{name} must be (batch, time, {dim}), got shape {tuple(x.shape)}. "
+            f"Put the features last, or build the layer for a width of {x.shape[-1]}."
+        )
+
+
+def check_tokens(tokens: Tensor, name: str = "tokens") -> None:
+    """Refuse anything but integers of shape (batch, time)."""
+    if not isinstance(tokens, Tensor) or tokens.is_floating_point() or tokens.dtype == torch.bool:
+        raise TypeError(
+            f"{name} must be an integer tensor of ids, got {describe(tokens)}. "
+            "Batch lists of ids with pad_batch; give torchinfo dtypes=[torch.long]."
+        )
+    if tokens.is_nested:
+        check_batch(tokens, name)
+    if tokens.ndim != 2:
+        raise ValueError(
+            f"{name} must be (batch, time), got shape {tuple(tokens.shape)}. "
+            f"Use {name}[None] for a single sequence."
+        )
+
+
+def as_bool(mask: Any, name: str = "mask") -> Tensor:
+    """A 0/1 tensor of any shape and dtype as bool."""
+    if not isinstance(mask, Tensor):
+        raise TypeError(
+            f"{name} must be a tensor, got {describe(mask)}. "
+            "Make one with torch.as_tensor, pad_batch or lengths_to_mask."
+        )
+    if mask.dtype == torch.bool:
+        return mask
+    message = (
+        f"{name} must hold only 1 for real and 0 for padding (got {{}}). "
+        "For an additive mask pass `mask == 0`; for token ids, `tokens != pad_id`; "
+        "for document ids, `Layout(ids != 0, documents=ids)`."
+    )
+    return check_values(mask.detach(), (mask == 0) | (mask == 1), message) == 1
+
+
+def check_mask(mask: Any, x: Tensor | None = None, name: str = "mask") -> Tensor:
+    """A tensor mask as bool, once it is known to be (batch, time), and to suit `x` if given."""
+    if x is not None and isinstance(mask, Tensor):
+        check_fit(mask.shape, mask.device, x, name)
+    mask = as_bool(mask, name)
+    if mask.ndim != 2:
+        raise ValueError(
+            f"{name} must be (batch, time), got shape {tuple(mask.shape)}. "
+            f"Use {name}[None] for a single sequence."
+        )
+    return mask
+
+
+def check_fit(shape: tuple[int, ...], device: torch.device, x: Tensor, name: str) -> None:
+    """Refuse a mask or a layout of another shape or device than `x`."""
+    batch, time = x.shape[:2]
+    if len(shape) != 2 or shape[0] != batch or shape[1] != time:
+        fix = "Give one entry per token, with the batch first; lengths_to_mask converts lengths."
+        if time > 1 and tuple(shape[-2:]) == (time, time):
+            fix = (
+                "A mask only marks padding. For a block-diagonal one, pass "
+                "`Layout(mask, documents=ids)`. Do not pass a causal one: causality is built in "
+                "to CausalSelfAttention, DecoderBlock and GPT. Other patterns go in score_bias=."
+            )
+        elif len(shape) == 2 and shape[0] == batch:
+            fix = (
+                "Give one entry per token. With a cache, the mask covers only the new tokens. "
+                "After a layer that changes the length, use its output_mask(mask)."
+            )
+        raise ValueError(
+            f"{name} must be (batch, time) = {(batch, time)}, got shape {tuple(shape)}. {fix}"
+        )
+    if device != x.device:
+        raise ValueError(
+            f"{name} is on {device} but the input is on {x.device}. "
+            f"Move it with {name}.to('{x.device}')."
+        )
+
+
+def check_ids(ids: Tensor, vocab_size: int, fix: str) -> Tensor:
+    """`ids` as int64, such that one outside the vocabulary cannot go unnoticed."""
+    ids = ids.long()
+    if not ids.is_cpu:
+        # Reading would wait for the device. Its kernels catch an id past the end, but not -100.
+        return ids.masked_fill(ids < 0, vocab_size)
+    message = f"real token ids must be from 0 to {vocab_size - 1} (got {{}}). {fix}"
+    if is_readable(ids) and torch.equal(ids, ids.clamp(0, vocab_size - 1)):
+        return ids
+    return check_values(ids, (ids >= 0) & (ids < vocab_size), message)
+
+
+def check_values(values: Tensor, valid: Tensor, message: str) -> Tensor:
+    """Raise `message` unless all of `valid` holds; its " (got {})" shows the largest offender.
+
+    Go on with the returned tensor, or a compiler may drop the check as dead code.
+    """
+    if has_values(valid):
+        _raise_unless(values, valid, message)
+        return values
+    if is_exported() or (is_traced() and not valid.is_cpu):
+        torch._assert_async(valid.all(), message.replace(" (got {})", ""))
+        # ONNX drops assertions, but fails on an index that is out of range.
+        offenders = (~valid).long().sum().reshape(1)
+        return values + values.new_zeros(1).index_select(0, offenders)[0]
+    # Under Inductor a failing assertion can abort the process, but an operator raises cleanly.
+    return _checked(values, valid, message)
+
+
+def _raise_unless(values: Tensor, valid: Tensor, message: str) -> None:
+    if not valid.all():
+        raise ValueError(message.format(max(values[~valid].tolist())))
+
+
+@eager_operator("checked")
+def _checked(values: Tensor, valid: Tensor, message: str) -> Tensor:
+    _raise_unless(values, valid, message)
+    return values.clone()
+
+
+@_checked.register_fake
+def _(values: Tensor, valid: Tensor, message: str) -> Tensor:
+    return torch.empty_like(values)
+
+
+@_checked.register_vmap
+def _(_info: Any, axes: Any, values: Tensor, valid: Tensor, message: str) -> tuple[Tensor, int]:
+    return _checked(values, valid.movedim(axes[1], axes[0]), message), axes[0]

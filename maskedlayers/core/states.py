@@ -1,0 +1,171 @@
+"""What one layer remembers. A state never changes, so undoing a call only puts the old one back."""
+
+from typing import Any, NamedTuple, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from maskedlayers.core.checks import check_values
+from maskedlayers.core.modes import is_eager, is_readable, is_traced
+from maskedlayers.core.sequences import Sequences, keep
+
+
+class State(Protocol):
+    def select(self, rows: Tensor) -> "State":
+        """A copy with these rows."""
+
+    def truncate(self, before: Tensor, after: Tensor) -> "State | None":
+        """The state at shorter lengths, or None if it no longer knows them."""
+
+
+def grown(lengths: Tensor, chunk: Sequences) -> Tensor:
+    """`lengths` after a chunk. They stay on the host if both are there."""
+    if lengths.device == chunk.lengths.device:
+        return lengths + chunk.lengths
+    return chunk.put(lengths) + chunk.put(chunk.lengths)
+
+
+def select_rows(tensors: Any, rows: Tensor) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor[rows.to(tensor.device)], tensors)
+
+
+class Summary(NamedTuple):
+    """Batch-first tensors that sum up the past, such as a convolution's tail."""
+
+    tensors: Any
+
+    def select(self, rows: Tensor) -> "Summary":
+        return Summary(select_rows(self.tensors, rows))
+
+    def truncate(self, before: Tensor, after: Tensor) -> "Summary | None":
+        return self if ((after == before) | (after == 0)).all() else None
+
+
+class Keys(NamedTuple):
+    """An attention layer's keys and values, (batch, room, heads, head_dim), with zeros after each
+    row's own. Only those zeros are ever written in place."""
+
+    keys: Tensor
+    values: Tensor
+    slots: int = 0
+    """No row holds more tokens than this."""
+    forgotten: Tensor | None = None
+    """How many of each row's first tokens are gone, since a window no longer sees them."""
+    window: int = 1
+
+    def extend(self, k: Tensor, v: Tensor, new: Sequences, past: Tensor) -> "Keys":
+        """Add a chunk, (tokens, heads, head_dim), to rows that have seen `past` tokens."""
+        held = past if self.forgotten is None else past - self.forgotten.to(past.device)
+        level = None  # The one length of all rows, if they have one.
+        if new.static or not is_readable(held):
+            slots = self.slots + new.width
+        else:
+            lengths = held.tolist()
+            slots = max(map(sum, zip(lengths, new.tolist(), strict=True)), default=0)
+            level = lengths[0] if new.full and len(set(lengths)) == 1 else None
+
+        stores = []
+        for store, chunk in ((self.keys, k), (self.values, v)):
+            store = _with_room(store, slots)
+            if level is not None:
+                store[:, level:slots] = new.to_rows(chunk)
+            elif new.ragged:
+                store[new.owners, new.repeat(held) + new.positions] = chunk.to(store.dtype)
+            else:
+                rows = torch.arange(new.count, device=new.device)[:, None]
+                places = new.put(held)[:, None] + torch.arange(new.width, device=new.device)
+                store[rows, places] = new.to_rows(chunk).to(store.dtype)
+            stores.append(store)
+        return Keys(stores[0], stores[1], slots, self.forgotten, self.window)
+
+    def forget(self, lengths: Tensor, window: int) -> "Keys":
+        """Drop what later queries cannot see, once that is most of it."""
+        if self.slots < 2 * window + 16:
+            return self
+        first = (lengths - window + 1).clamp(min=0)
+        return self._replace(window=window)._cut(first, lengths, window - 1)
+
+    def select(self, rows: Tensor) -> "Keys":
+        return select_rows(self, rows)
+
+    def truncate(self, before: Tensor, after: Tensor) -> "Keys | None":
+        if self.forgotten is None:
+            return self._cut(None, after, max(after.tolist(), default=0))
+        first = self.forgotten.to(after.device) * (after > 0)
+        if ((first > 0) & (after - first < self.window - 1)).any():
+            return None
+        return self._cut(first, after, max((after - first).tolist(), default=0))
+
+    def _cut(self, first: Tensor | None, end: Tensor, slots: int) -> "Keys":
+        """A copy that holds each row's positions from `first` to `end`, in `slots`."""
+        device, held = self.keys.device, end if first is None else end - first
+        places = torch.arange(slots, device=device).expand(len(held), slots)
+        real = places < held.to(device)[:, None]
+        if first is not None:
+            gone = 0 if self.forgotten is None else self.forgotten.to(first.device)
+            places = (places + (first - gone).to(device)[:, None]) * real
+        rows = torch.arange(len(held), device=device)[:, None]
+        keys, values = (keep(store[rows, places], real) for store in (self.keys, self.values))
+        return Keys(keys, values, slots, first, self.window)
+
+
+def _with_room(store: Tensor, slots: int) -> Tensor:
+    """`store` if it may be written to and has more than `slots`, or else a copy of that size."""
+    room = store.shape[1]
+    if torch.is_grad_enabled() or not is_eager():
+        return F.pad(store, (0, 0, 0, 0, 0, slots - room))
+    # A store that autograd may have saved has no spare room, so it is never written to.
+    if slots < room and (torch.is_inference_mode_enabled() or not store.is_inference()):
+        return store
+    return F.pad(store, (0, 0, 0, 0, 0, slots + slots // 2 + 16 - room))
+
+
+class Context(NamedTuple):
+    """What was computed from a context, and a copy of that context to recognise it by."""
+
+    result: Any
+    """Batch-first tensors. None once a row has started afresh, maybe with another context."""
+    rows: Tensor
+    lengths: Tensor
+    fresh: Tensor | None = None
+    given: tuple[Tensor, Any, int] | None = None
+    """The very context and mask that were last checked, and their versions."""
+
+    def select(self, rows: Tensor) -> "Context":
+        return select_rows(self._replace(given=None), rows)
+
+    def is_from(self, given: tuple[Tensor, Any, int] | None) -> bool:
+        if given is None or self.given is None:
+            return False
+        return given[0] is self.given[0] and given[1] is self.given[1] and given[2] == self.given[2]
+
+    def restart(self, rows: Tensor) -> "Context":
+        rows = rows.to(self.rows.device)
+        fresh = rows if self.fresh is None else rows | self.fresh
+        return Context(None, self.rows, self.lengths, fresh)
+
+    def check(self, rows: Tensor, lengths: Tensor) -> Tensor:
+        """Refuse another context for a row that has a past. Go on with the returned lengths."""
+        width = min(rows.shape[1], self.rows.shape[1])
+        old, new = self.rows[:, :width].flatten(1), rows[:, :width].flatten(1)
+        if new.is_floating_point():  # Encoding it again, in another batch, rounds differently.
+            tolerance = torch.finfo(new.dtype).eps ** 0.5 * F.pad(old.abs(), (0, 1)).amax(1, True)
+            same = ~((old - new).abs() > tolerance)
+        else:
+            same = old == new
+        same = same.all(1) & (lengths == self.lengths)
+        message = (
+            "this context is not the one that the cache's past attended to. Use a new KVCache, or "
+            "truncate the rows that change to 0. After cache.select(rows), pass context[rows]."
+        )
+        return check_values(lengths, same if self.fresh is None else same | self.fresh, message)
+
+
+def stamp(context: Tensor, mask: Any) -> tuple[Tensor, Any, int] | None:
+    """Enough to tell later that these have not changed, or None where torch keeps no version."""
+    tensors = [each for each in (context, mask) if isinstance(each, Tensor)]
+    if is_traced() or any(each.is_inference() for each in tensors):
+        return None
+    return context, mask, sum(each._version for each in tensors)

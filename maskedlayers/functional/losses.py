@@ -1,0 +1,200 @@
+"""Losses that select the real tokens first, so that the padding reaches no gradient."""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from maskedlayers.core.checks import (
+    check_batch,
+    check_features,
+    check_ids,
+    check_tokens,
+    check_values,
+    describe,
+)
+from maskedlayers.core.layout import Layout, Mask, as_layout
+from maskedlayers.core.masks import as_mask, layout_of
+from maskedlayers.core.segments import widen
+
+Reduction = Literal["mean", "sum", "none"]
+
+
+def next_token_loss(
+    logits: Tensor,
+    tokens: Tensor,
+    mask: Mask = None,
+    *,
+    target_mask: Mask = None,
+    reduction: Reduction = "mean",
+    head: Callable[[Tensor], Tensor] | None = None,
+) -> Tensor:
+    """Cross-entropy of each real token's logits against the next real token of its sequence.
+
+    Pass `logits`, (batch, time, vocab_size), and `tokens`, (batch, time), unshifted. The targets
+    are all real tokens but each sequence's first, or those of them that `target_mask` marks. "mean"
+    averages over the batch's targets, and is 0 if there are none; "none" gives (batch, time), with
+    each loss in its target's slot. The result is at least float32, so that a sum cannot overflow.
+
+    With `head`, pass its input in place of the logits. It runs only on the tokens that predict a
+    target, as (1, tokens, dim).
+
+    >>> tokens, mask = torch.tensor([[0, 3, 1]]), torch.tensor([[0, 1, 1]])
+    >>> next_token_loss(torch.zeros(1, 3, 4), tokens, mask, reduction="none")
+    tensor([[0.0000, 0.0000, 1.3863]])
+    """
+    check_features(logits, name="logits")
+    check_tokens(tokens)
+    _check_pair(
+        reduction, "logits", logits, "tokens", tokens, "Pass both unshifted, on one device."
+    )
+    layout = as_layout(mask, tokens)
+    scored = _scored(layout, target_mask, tokens)
+
+    slots = layout.pack(torch.arange(tokens.numel(), device=tokens.device).reshape(tokens.shape))
+    before = scored.pack(F.pad(slots, (1, 0))[None, :-1])
+    logits = scored.sequences.clear(logits.flatten(0, 1).index_select(0, before))
+    logits = logits if head is None else head(logits[None])[0]
+    fix = "To leave a token unscored, use target_mask."
+    targets = check_ids(scored.pack(layout.pack(tokens.long())[None]), logits.shape[-1], fix)
+    losses = F.cross_entropy(widen(logits), targets, reduction="none")
+    if reduction == "none":
+        return layout.unpack(layout.sequences.clear(scored.unpack(losses)[0]))
+    return _reduced(losses, scored, reduction)
+
+
+def _scored(layout: Layout, target_mask: Mask, tokens: Tensor) -> Layout:
+    """Which of the layout's tokens are targets, (1, tokens). Read on the host if possible."""
+    host = layout.host or layout
+    if target_mask is None:
+        flags = host.sequences.positions > 0
+    else:
+        if isinstance(target_mask, Layout):
+            marked = (as_layout(target_mask, tokens, name="target_mask").host or target_mask).mask
+        else:
+            marked = as_mask(target_mask, tokens, name="target_mask")
+        if marked.device != host.device:
+            host, marked = layout, marked.to(layout.device)
+        flags = (host.sequences.positions > 0) & host.pack(marked)
+    scored = layout_of(flags[None])
+    return scored if host is layout else scored.to(layout.device, non_blocking=True)
+
+
+def masked_loss(
+    loss: Callable[..., Tensor],
+    prediction: Tensor,
+    target: Tensor,
+    mask: Mask,
+    *,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """`loss`, such as `F.mse_loss` or `F.cross_entropy`, on the real tokens alone.
+
+    `prediction` and `target` are (batch, time, ...), with any classes last. `mask` is (batch,
+    time), or has the whole shape of `target` to mark missing values. "mean" is that of the single
+    losses, and 0 if there are none; "none" gives each in its slot.
+
+    >>> prediction, target = torch.ones(1, 2, 1), torch.tensor([[[0.0], [torch.nan]]])
+    >>> masked_loss(F.mse_loss, prediction, target, torch.tensor([[1, 0]]))
+    tensor(1.)
+    """
+    check_batch(prediction, "prediction")
+    check_batch(target, "target")
+    _check_pair(reduction, "prediction", prediction, "target", target, "Put batch and time first.")
+    classes = not target.is_floating_point() and prediction.shape[:-1] == target.shape
+    if prediction.shape != target.shape and not (classes and prediction.shape[-1] > 1):
+        raise ValueError(
+            f"a prediction of shape {tuple(prediction.shape)} would broadcast against "
+            f"{describe(target)}. Give both one shape, or class ids with the classes last."
+        )
+    shape = target.shape
+    if isinstance(mask, Tensor) and mask.ndim > 2 and mask.shape == shape:
+        prediction, target, mask = (
+            each.flatten(1, len(shape) - 1) for each in (prediction, target, mask)
+        )
+    layout = as_layout(mask, target)
+    predicted, wanted = layout.pack(prediction), layout.pack(target)
+    if classes:  # torch would ignore a target of -100, and we would count it.
+        wanted = check_ids(wanted, predicted.shape[-1], "To leave one unscored, use the mask.")
+        predicted = predicted.movedim(-1, 1)
+
+    reduces = "reduction" in inspect.signature(loss).parameters
+    losses = loss(predicted, wanted, reduction="none") if reduces else loss(predicted, wanted)
+    if not isinstance(losses, Tensor) or losses.shape[:1] != wanted.shape[:1]:
+        raise ValueError(
+            f"loss must give a value for each token, got {describe(losses)}. "
+            "Pass a function such as F.mse_loss, or a module built with reduction='none'."
+        )
+    if reduction != "none":
+        return _reduced(widen(losses), layout, reduction)
+    losses = layout.unpack(losses)
+    return losses.reshape(shape) if losses.shape == target.shape else losses
+
+
+def ctc_loss(
+    log_probs: Tensor,
+    targets: Tensor,
+    mask: Mask = None,
+    target_mask: Mask = None,
+    *,
+    blank: int = 0,
+    reduction: Reduction = "mean",
+    zero_infinity: bool = False,
+) -> Tensor:
+    """`F.ctc_loss` of `log_probs`, (batch, time, classes), and `targets`, (batch, labels).
+
+    Both may be padded in any way. As in torch, "mean" divides each sequence's loss by its number of
+    labels and then averages, and a sequence with too few frames gives inf unless `zero_infinity`.
+
+    >>> log_probs = torch.full((1, 2, 2), 0.5).log()
+    >>> ctc_loss(log_probs, torch.tensor([[1]]), torch.tensor([[0, 1]]))
+    tensor(0.6931)
+    """
+    _check_reduction(reduction)
+    check_features(log_probs, name="log_probs")
+    check_tokens(targets, "targets")
+    frames, labels = as_layout(mask, log_probs), as_layout(target_mask, targets, name="target_mask")
+    if frames.sequences.count != labels.sequences.count:
+        raise ValueError(
+            f"log_probs has {frames.sequences.count} sequences but targets has "
+            f"{labels.sequences.count}. Put the batch first in both."
+        )
+    ids = check_ids(labels.pack(targets.long()), log_probs.shape[2], "Mark padding in target_mask.")
+    if ids.is_cpu:
+        message = f"a real target is the blank, {blank}. Mark padding in target_mask."
+        ids = check_values(ids, labels.sequences.clear(ids, -1) != blank, message)
+
+    # torch refuses a batch without frames, labels or rows.
+    rows = F.pad(frames.sequences.to_rows(widen(frames.pack(log_probs))), (0, 0, 0, 1))
+    losses = rows.sum((1, 2))
+    if len(rows):
+        sizes = frames.sequences.lengths, labels.sequences.lengths
+        ids = F.pad(labels.sequences.to_rows(ids), (0, 1))
+        losses = F.ctc_loss(rows.transpose(0, 1), ids, *sizes, blank, "none", zero_infinity)
+    if reduction == "mean":
+        return (losses / labels.lengths.clamp(min=1)).sum() / max(len(losses), 1)
+    return losses.sum() if reduction == "sum" else losses
+
+
+def _reduced(losses: Tensor, layout: Layout, reduction: Reduction) -> Tensor:
+    total = layout.sequences.clear(losses).sum()
+    count = layout.lengths.sum() * math.prod(losses.shape[1:])
+    return total / count.clamp(min=1) if reduction == "mean" else total
+
+
+def _check_reduction(reduction: str) -> None:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
+
+
+def _check_pair(reduction: str, name: str, x: Tensor, other: str, y: Tensor, fix: str) -> None:
+    _check_reduction(reduction)
+    if x.shape[:2] != y.shape[:2] or x.device != y.device:
+        raise ValueError(
+            f"{name} {tuple(x.shape)} on {x.device} do not match {other} {tuple(y.shape)} on "
+            f"{y.device}. {fix}"
+        )

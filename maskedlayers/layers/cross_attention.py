@@ -1,0 +1,112 @@
+"""Multi-head attention from one batch of sequences to another."""
+
+from torch import Tensor
+
+from maskedlayers.core.cache import KVCache
+from maskedlayers.core.checks import check_features
+from maskedlayers.core.kernel import attend_rows
+from maskedlayers.core.layout import Layout, Mask, as_layout
+from maskedlayers.core.scoring import ScoreBias, Scoring, attention_weights
+from maskedlayers.core.sequences import keep
+from maskedlayers.layers.attention import Attention
+
+
+class CrossAttention(Attention):
+    """Each real token of `x` attends to the real tokens of its own sequence of `context`.
+
+    `context` is (batch, context_time, context_dim); `context_dim` defaults to `dim`. Documents are
+    paired with their contexts in reading order. A sequence whose context is empty gives zeros.
+    With a cache, the context is projected once. The other options are those of `SelfAttention`.
+
+    >>> attention = CrossAttention(8, 2, context_dim=4)
+    >>> attention(torch.randn(1, 3, 8), context=torch.randn(1, 7, 4)).shape
+    torch.Size([1, 3, 8])
+    """
+
+    takes_layout = True
+    _whole_step = False
+
+    def __init__(
+        self,
+        dim: int,
+        num_heads: int,
+        *,
+        context_dim: int | None = None,
+        dropout: float = 0.0,
+        num_kv_heads: int | None = None,
+        head_dim: int | None = None,
+        bias: bool = True,
+        scale: float | None = None,
+        score_bias: ScoreBias | None = None,
+    ) -> None:
+        context_dim = dim if context_dim is None else context_dim
+        super().__init__(
+            dim, context_dim, num_heads, num_kv_heads, head_dim, dropout, bias, scale, score_bias
+        )
+
+    def forward(
+        self,
+        x: Tensor,
+        mask: Mask = None,
+        *,
+        context: Tensor | None = None,
+        context_mask: Mask = None,
+        cache: KVCache | None = None,
+    ) -> Tensor:
+        layout, context = as_layout(mask, x), self._checked(x, context)
+        queries, q = layout.sequences, self._heads(self.q_proj(layout.pack(x)))
+        if cache is None:
+            keys = self._paired(layout, context, context_mask)
+            heads, lengths = self._attend(q, *self._keys(context, keys), layout, keys), keys.lengths
+        else:
+            past = cache.past(self, layout).lengths
+            k, v, lengths = cache.once(self, self._key_rows, context, context_mask)
+            _check_counts(queries.count, len(lengths))
+            starts = queries.put(past), 0
+            heads = attend_rows(queries.to_rows(q), k, v, self._scoring(), lengths, starts)
+            heads = queries.from_rows(heads)
+            cache.advance(self, layout)
+        return layout.unpack(keep(self.out_proj(heads.flatten(1)), queries.repeat(lengths > 0)))
+
+    def attention_weights(
+        self, x: Tensor, mask: Mask = None, *, context: Tensor, context_mask: Mask = None
+    ) -> Tensor:
+        """(batch, heads, time, context_time), before dropout; zero at the padding of either."""
+        layout = as_layout(mask, x)
+        keys = self._paired(layout, self._checked(x, context), context_mask)
+        q, (k, _) = self._heads(self.q_proj(layout.pack(x))), self._keys(context, keys)
+        return attention_weights(q, k, layout, keys, self._scoring())
+
+    def _keys(self, context: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+        tokens = layout.pack(context)
+        return self._heads(self.k_proj(tokens)), self._heads(self.v_proj(tokens))
+
+    def _key_rows(self, context: Tensor, mask: Mask) -> tuple[Tensor, Tensor, Tensor]:
+        layout = as_layout(mask, context, name="context_mask")
+        k, v = self._keys(context, layout)
+        return layout.sequences.to_rows(k), layout.sequences.to_rows(v), layout.lengths
+
+    def _scoring(self) -> Scoring:
+        return super()._scoring()._replace(aligned=False)
+
+    def _checked(self, x: Tensor, context: Tensor | None) -> Tensor:
+        check_features(x, self.dim)
+        if context is None:
+            raise TypeError("CrossAttention needs a context. Pass context=, and context_mask=.")
+        check_features(context, self.context_dim, name="context")
+        if context.device != x.device:
+            raise ValueError(f"context is on {context.device}; move it to {x.device}, with x")
+        return context
+
+    def _paired(self, layout: Layout, context: Tensor, context_mask: Mask) -> Layout:
+        keys = as_layout(context_mask, context, name="context_mask")
+        _check_counts(layout.sequences.count, keys.sequences.count)
+        return keys
+
+
+def _check_counts(sequences: int, contexts: int) -> None:
+    if sequences != contexts:
+        raise ValueError(
+            f"x has {sequences} sequences but context has {contexts}. Give each row, or each "
+            "document, a context of its own, in the same order."
+        )

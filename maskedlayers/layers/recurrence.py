@@ -1,0 +1,187 @@
+"""Running one of torch's RNNs over sequences of different lengths.
+
+torch's own way, a packed sequence, has a backward pass on CPU that is quadratic in time, and misses
+the fast LSTM kernel. So there the rows are sorted by length, and run densely in a few stretches of
+time, with fewer rows in each.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from maskedlayers.core.modes import is_exported
+from maskedlayers.core.sequences import Sequences
+from maskedlayers.layers.base import is_hooked
+
+States = tuple[Tensor, ...]
+"""`(h,)` or `(h, c)`, each (layers * directions, sequences, size)."""
+
+# Steps of padding, summed over the rows, that cost as much as starting another stretch.
+_STRETCH_COST = {"LSTM": 200, "GRU": 40, "RNN_TANH": 40}
+
+
+def recur(
+    rnn: Any, tokens: Tensor, sequences: Sequences, states: States, final: bool
+) -> tuple[Tensor, States]:
+    """The outputs, (tokens, features), and, if `final` is asked for, the last states."""
+    if tokens.is_cpu and tokens.dtype == torch.float32 and torch.is_autocast_enabled("cpu"):
+        # torch picks its LSTM kernel by the dtype before the cast, and many CPUs lack it after.
+        tokens = tokens.to(torch.get_autocast_dtype("cpu"))
+    states = tuple(state.to(tokens.dtype) for state in states)
+    if not is_exported() and len(tokens) == 0:
+        # torch refuses empty input. One token of zeros keeps the weights in the graph.
+        token = F.pad(tokens, (0, 0, 0, 1))[None]
+        return _call_dense(rnn, token, None)[0][0, :0], states
+    if sequences.full:
+        out, states = _call_dense(rnn, sequences.to_rows(tokens), states)
+        return sequences.from_rows(out), states
+
+    # Running on into the padding spoils the last states, and may make a ReLU overflow.
+    exact = final or (rnn.mode == "RNN_RELU" and not is_exported())
+    # Hooks, weight norm, subclasses and quantized RNNs need the module itself to be called.
+    plain = type(rnn).forward in (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward)
+    plain = plain and not is_hooked(rnn)
+    if not exact and not rnn.bidirectional and (sequences.static or not plain):
+        out = _call_dense(rnn, sequences.to_rows(tokens), None)[0]
+        return sequences.clear(sequences.from_rows(out)), states
+    if sequences.static:
+        if not exact and plain:
+            return _both_ways_static(rnn, tokens, sequences, states), states
+        return _read_and_recur(rnn, tokens, sequences, states)
+    if plain and tokens.is_cpu and (torch.is_grad_enabled() or (rnn.mode == "LSTM" and not exact)):
+        return _in_stretches(
+            rnn, tokens, sequences, states, 0 if exact else _STRETCH_COST[rnn.mode]
+        )
+    return _packed(rnn, tokens, sequences, states)
+
+
+def _call_dense(rnn: Any, rows: Tensor, states: States | None) -> tuple[Tensor, States]:
+    axis = 0 if rnn.batch_first else 1
+    out, states = _call(rnn, rows.movedim(0, axis), states)
+    return out.movedim(axis, 0), states
+
+
+def _call(rnn: Any, x: Any, states: States | None) -> tuple[Any, States]:
+    out, last = rnn(x) if states is None else rnn(x, states if len(states) > 1 else states[0])
+    return out, last if isinstance(last, tuple) else (last,)
+
+
+def _one_direction(rnn: Any, index: int, x: Tensor, states: States) -> tuple[Tensor, States]:
+    """One direction of one layer, forwards over (time, rows, features)."""
+    kernel, start = getattr(torch, rnn.mode.lower()), states if len(states) > 1 else states[0]
+    options = rnn.bias, 1, 0.0, rnn.training, False, False
+    out, *last = kernel(x, start, rnn.all_weights[index], *options)
+    return out, tuple(last)
+
+
+def _each_layer(rnn: Any, tokens: Tensor, run: Any) -> Tensor:
+    """Stack the layers, given `run(index, tokens, backwards)` for one direction of one."""
+    directions = 2 if rnn.bidirectional else 1
+    for layer in range(rnn.num_layers):
+        tokens = F.dropout(tokens, rnn.dropout, rnn.training) if layer else tokens
+        outs = [run(layer * directions + way, tokens, way == 1) for way in range(directions)]
+        tokens = torch.cat(outs, dim=1) if directions > 1 else outs[0]
+    return tokens
+
+
+def _both_ways_static(rnn: Any, tokens: Tensor, sequences: Sequences, states: States) -> Tensor:
+    """Each row is reversed within its length, so that both directions meet the padding last."""
+    mirror = (sequences.repeat(sequences.lengths) - 1 - sequences.positions).clamp(min=0)
+    mirror = sequences.owners * sequences.width + mirror
+
+    def run(index: int, tokens: Tensor, backwards: bool) -> Tensor:
+        rows = sequences.to_rows(tokens.index_select(0, mirror) if backwards else tokens)
+        start = tuple(state[index : index + 1] for state in states)
+        out = _one_direction(rnn, index, rows.transpose(0, 1), start)[0]
+        out = sequences.from_rows(out.transpose(0, 1))
+        return out.index_select(0, mirror) if backwards else out
+
+    return _each_layer(rnn, tokens, run)
+
+
+def _read_and_recur(
+    rnn: Any, tokens: Tensor, sequences: Sequences, states: States
+) -> tuple[Tensor, States]:
+    if is_exported():
+        raise TypeError(
+            "an RNN's final state cannot be exported with a mask, nor can a bidirectional one with "
+            "hooks. Export `forward`, and take the last output with MaskedLastPool."
+        )
+    read = sequences.read()
+    out, states = recur(rnn, sequences.convert(tokens, read), read, states, final=True)
+    return read.convert(out, sequences), states
+
+
+class _Timetable:
+    """The tokens in order of time, with the longest sequence first at each step.
+
+    Attributes:
+        stretches: `(steps, rows)`. A row stays to the end of its stretch, at most `slack` in all.
+    """
+
+    def __init__(self, sequences: Sequences, slack: int) -> None:
+        lengths, order = sequences.lengths.sort(descending=True, stable=True)
+        self.stretches: list[tuple[int, int]] = []
+        ends = [length for length in lengths.tolist() if length]
+        start, rows, waste, previous = 0, len(ends), 0, 0
+        for left in range(len(ends), 0, -1):  # The rows that reach the next end.
+            more = (ends[left - 1] - previous) * (rows - left)
+            if waste + more > slack:
+                self.stretches.append((previous - start, rows))
+                start, rows, waste, more = previous, left, 0, 0
+            waste, previous = waste + more, ends[left - 1]
+        self.stretches.append((previous - start, rows))
+
+        steps, rows_in = torch.tensor(self.stretches, device="cpu").T
+        self.sizes = rows_in.repeat_interleave(steps)
+        self.order, self.rank = sequences.put(order), sequences.put(order.argsort())
+        self._firsts = sequences.put(self.sizes.cumsum(0) - self.sizes)
+        self._sequences = sequences
+
+    def slots(self, backwards: bool = False) -> Tensor:
+        """Each token's place in the timetable."""
+        sequences, steps = self._sequences, self._sequences.positions
+        if backwards:
+            steps = sequences.repeat(sequences.lengths) - 1 - steps
+        return self._firsts[steps] + sequences.repeat(self.rank)
+
+
+def _packed(
+    rnn: Any, tokens: Tensor, sequences: Sequences, states: States
+) -> tuple[Tensor, States]:
+    table = _Timetable(sequences, 0)
+    slots, rows = table.slots(), table.stretches[0][1]
+    packed = PackedSequence(torch.empty_like(tokens).index_copy(0, slots, tokens), table.sizes)
+    busy = table.order[:rows]
+    out, last = _call(rnn, packed, tuple(state[:, busy] for state in states))
+    states = tuple(
+        old.index_copy(1, busy, new.to(old)) for old, new in zip(states, last, strict=True)
+    )
+    return out.data.index_select(0, slots), states
+
+
+def _in_stretches(
+    rnn: Any, tokens: Tensor, sequences: Sequences, states: States, slack: int
+) -> tuple[Tensor, States]:
+    table, finals = _Timetable(sequences, slack), []
+    sizes = [steps * rows for steps, rows in table.stretches]
+    places = [table.slots(backwards) for backwards in (False, True)[: 1 + rnn.bidirectional]]
+
+    def run(index: int, tokens: Tensor, backwards: bool) -> Tensor:
+        timed = tokens.new_zeros(sum(sizes), tokens.shape[1]).index_add_(
+            0, places[backwards], tokens
+        )
+        now, done, outs = tuple(state[index : index + 1, table.order] for state in states), [], []
+        for x, (steps, rows) in zip(timed.split(sizes), table.stretches, strict=True):
+            done.append([state[:, rows:] for state in now])
+            start = tuple(state[:, :rows] for state in now)
+            out, now = _one_direction(rnn, index, x.unflatten(0, (steps, rows)), start)
+            outs.append(out.flatten(0, 1))
+        finals.append([torch.cat(parts, dim=1) for parts in zip(now, *done[::-1], strict=True)])
+        return torch.cat(outs).index_select(0, places[backwards])
+
+    tokens = _each_layer(rnn, tokens, run)
+    return tokens, tuple(torch.cat(each)[:, table.rank] for each in zip(*finals, strict=True))

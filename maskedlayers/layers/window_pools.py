@@ -1,0 +1,111 @@
+"""Pools over a sliding window, which shorten each sequence. Channels are last."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from maskedlayers.core.checks import check_features, check_sizes
+from maskedlayers.core.layout import Mask, as_layout
+from maskedlayers.layers.windows import SlidingWindow, single
+
+Size = int | tuple[int]
+
+
+class WindowPool(SlidingWindow):
+    def __init__(
+        self, kernel_size: Size, stride: Size | None, padding: Size, dilation: Size, ceil_mode: bool
+    ) -> None:
+        super().__init__()
+        size, gap, side = single(kernel_size), single(dilation), single(padding)
+        step = size if stride is None else single(stride)
+        check_sizes(kernel_size=size, stride=step, dilation=gap)
+        check_sizes(0, padding=side)
+        if 2 * side > size:
+            raise ValueError(f"padding must be at most half of kernel_size={size}, got {side}")
+        self.kernel_size, self.stride, self.padding = size, (step,), side
+        self.dilation, self.ceil_mode, reach = gap, ceil_mode, gap * (size - 1)
+        # With ceil_mode, a last window may hang over the end, if it starts before the padding.
+        self._set_window(reach, step, side, min(side + step - 1, reach) if ceil_mode else side)
+
+    def extra_repr(self) -> str:
+        return f"kernel_size={self.kernel_size}, stride={self.stride[0]}, padding={self.padding}"
+
+
+class MaskedMaxPool1d(WindowPool):
+    """`nn.MaxPool1d`, with its arguments, on each sequence alone.
+
+    Rows come out as from a `MaskedConv1d`: `output_mask` tells which outputs are real.
+
+    >>> x, mask = torch.tensor([[[1.0], [3.0], [2.0], [9.0]]]), torch.tensor([[1, 1, 1, 0]])
+    >>> MaskedMaxPool1d(2, ceil_mode=True)(x, mask).flatten()
+    tensor([3., 2.])
+    """
+
+    takes_layout = True
+
+    def __init__(
+        self,
+        kernel_size: Size,
+        stride: Size | None = None,
+        padding: Size = 0,
+        dilation: Size = 1,
+        return_indices: bool = False,
+        ceil_mode: bool = False,
+    ) -> None:
+        if return_indices:
+            raise ValueError("return_indices=True is not supported: a layer returns one tensor")
+        super().__init__(kernel_size, stride, padding, dilation, ceil_mode)
+
+    def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
+        check_features(x)
+        tokens, after = self._slide(self._pool, x, as_layout(mask, x), fill=-torch.inf)
+        return after.unpack(tokens)
+
+    def _pool(self, x: Tensor) -> Tensor:
+        # The 2-D kernel has a fast form for channels that lie last in memory.
+        size, stride, gap = (1, self.kernel_size), (1, self.stride[0]), (1, self.dilation)
+        return F.max_pool2d(x[:, :, None], size, stride, 0, gap)[:, :, 0]
+
+
+class MaskedAvgPool1d(WindowPool):
+    """`nn.AvgPool1d`, with its arguments, on each sequence alone.
+
+    Rows come out as from a `MaskedConv1d`: `output_mask` tells which outputs are real.
+
+    >>> x, mask = torch.tensor([[[1.0], [3.0], [5.0], [9.0]]]), torch.tensor([[1, 1, 1, 0]])
+    >>> MaskedAvgPool1d(2, ceil_mode=True)(x, mask).flatten()
+    tensor([2., 5.])
+    """
+
+    takes_layout = True
+
+    def __init__(
+        self,
+        kernel_size: Size,
+        stride: Size | None = None,
+        padding: Size = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> None:
+        super().__init__(kernel_size, stride, padding, 1, ceil_mode)
+        self.count_include_pad = count_include_pad
+
+    def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
+        check_features(x)
+        layout = as_layout(mask, x)
+        tokens, after = self._slide(self._pool, x, layout)
+        counted = self.padding if self.count_include_pad else 0
+        if self._sides != (counted, counted):  # Some windows reach past what counts.
+            start = after.sequences.positions * self.stride[0] - self.padding
+            end = (start + self.kernel_size).minimum(
+                after.sequences.repeat(layout.lengths) + counted
+            )
+            count = (end - start.clamp(min=-counted)).clamp(min=1)
+            share = (
+                count[:, None].to(torch.promote_types(x.dtype, torch.float32)) / self.kernel_size
+            )
+            tokens = (tokens / share).to(tokens.dtype)
+        return after.unpack(tokens)
+
+    def _pool(self, x: Tensor) -> Tensor:
+        return F.avg_pool2d(x[:, :, None], (1, self.kernel_size), (1, self.stride[0]))[:, :, 0]

@@ -1,0 +1,90 @@
+"""What convolutions and pools share: a window that slides over each sequence's real tokens."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from maskedlayers.core.layout import Layout
+from maskedlayers.core.modes import is_eager, is_exported, is_traced
+from maskedlayers.core.sequences import Sequences
+from maskedlayers.layers.base import MaskedLayer
+
+# With fewer elements in a row, cutting the sequences apart costs more than their padding.
+_MIN_ELEMENTS = 1024
+
+
+class SlidingWindow(MaskedLayer):
+    """A window that spans `_reach + 1` tokens, over a sequence padded by `_sides`."""
+
+    stride: tuple[int, ...]
+
+    def _set_window(self, reach: int, stride: int, left: int, right: int) -> None:
+        self._reach, self._sides = reach, (left, right)
+        self._keeps_length = stride == 1 and left + right == reach
+        self.sees_future = left < reach
+
+    def _output_layout(self, layout: Layout) -> Layout:
+        if self._keeps_length:
+            return layout
+        # An output is real if its window starts early enough to end inside the padded sequence.
+        slack, stride, sequences = sum(self._sides) - self._reach, self.stride[0], layout.sequences
+        width = (at_least_zero(sequences.width + slack) + stride - 1) // stride
+        if not is_traced() and sequences.width == 0:
+            width = 0
+        if sequences.full:
+            return layout.resized(None, width)
+        lengths = ((sequences.lengths + slack).clamp(min=0) + stride - 1) // stride
+        return layout.resized(lengths * (sequences.lengths > 0), width)
+
+    def _slide(
+        self, window: Callable[[Tensor], Tensor], x: Tensor, layout: Layout, fill: float = 0
+    ) -> tuple[Tensor, Layout]:
+        """The output's tokens and layout. `window` takes (rows, channels, time), unpadded."""
+        tokens, after = layout.pack(x), SlidingWindow._output_layout(self, layout)
+        before = layout.sequences
+        if before.ragged and is_eager() and _worth_cutting(before, tokens):
+            return self._slide_along_a_line(window, tokens, before, after.sequences, fill), after
+        left, right = self._sides
+        # A batch too narrow for the window would raise: widen it, and trim the output.
+        short = at_least_zero(self._reach + 1 - (left + before.width + right))
+        rows = F.pad(before.to_rows(tokens, fill), (0, 0, left, right + short), value=fill)
+        out = window(rows.mT).mT[:, : after.sequences.width]
+        return after.sequences.clear(after.sequences.from_rows(out)), after
+
+    def _slide_along_a_line(
+        self,
+        window: Callable[[Tensor], Tensor],
+        tokens: Tensor,
+        before: Sequences,
+        after: Sequences,
+        fill: float,
+    ) -> Tensor:
+        """Lay the sequences end to end, each with its padding, and pass over them once."""
+        (left, right), stride = self._sides, self.stride[0]
+        gap = tokens.new_full((left + right + self._reach + stride, tokens.shape[1]), fill)
+        line, sizes = [gap[:left]], []
+        for piece, outputs in zip(tokens.split(before.tolist()), after.tolist(), strict=True):
+            # Whole strides, so that each sequence starts a window.
+            steps = -(-(left + len(piece) + right) // stride)
+            line += [piece, gap[: steps * stride - len(piece)]]
+            sizes += [outputs, steps - outputs]
+        out = window(torch.cat([*line, gap]).mT[None])[0].mT
+        return torch.cat(out.split([*sizes, len(out) - sum(sizes)])[:-1:2])
+
+
+def _worth_cutting(sequences: Sequences, tokens: Tensor) -> bool:
+    slots = sequences.count * sequences.width
+    return slots * tokens.shape[1] > _MIN_ELEMENTS * sequences.count or slots > 4 * sequences.size
+
+
+def single(size: int | tuple[int]) -> int:
+    return size[0] if isinstance(size, tuple | list) and len(size) == 1 else size
+
+
+def at_least_zero(size: int) -> int:
+    if isinstance(size, Tensor):  # Under torch.jit.trace.
+        return size.clamp(min=0)
+    # In torch 2.6 export would fix the size at a plain `max`, and compile cannot trace `sym_max`.
+    return torch.sym_max(size, 0) if is_exported() else max(size, 0)
