@@ -94,7 +94,7 @@ class Layout:
         """True at the real tokens, (batch, time). It does not tell documents apart."""
         if self._mask is not None:
             return self._mask
-        if self.sequences.static:
+        if self.sequences.static or self.index is not None:
             return self.sequences.mask
         return torch.ones(self.shape, dtype=torch.bool, device=self.device)
 
@@ -162,17 +162,17 @@ class Layout:
 
     def resized(self, lengths: Tensor | None, width: int) -> "Layout":
         """The layout after a layer that gives the sequences `lengths`, or else all `width`."""
+        count = self.sequences.count
         if lengths is None:
-            return padded_layout(Sequences(self.sequences.count, width, self.device))
-        mask = torch.arange(width, device=lengths.device) < lengths[:, None]
-        layout = _blank()
-        if self.sequences.static or not (can_skip(mask) or (is_eager() and mask.is_cpu)):
-            layout._close_up(self.sequences.put(mask))
+            return padded_layout(Sequences(count, width, self.device))
+        if not self.sequences.static and has_values(lengths) and lengths.is_cpu:
+            layout = padded_layout(
+                Sequences(count, width, self.device, lengths, int(lengths.sum()))
+            )
         else:
-            layout._read(mask)
-            if mask.device != self.device:
-                layout._move(self.device, non_blocking=True)
-        return layout.packed() if self.outer is not None else layout
+            mask = torch.arange(width, device=self.device) < self.sequences.put(lengths)[:, None]
+            layout = as_layout(mask, mask)
+        return layout if self.outer is None else layout.packed()
 
     def __repr__(self) -> str:
         documents = f", documents={self.sequences.count}" if self.has_documents else ""
@@ -226,7 +226,6 @@ def padded_layout(sequences: Sequences) -> Layout:
     layout = _blank()
     layout.shape, layout.sequences = (sequences.count, sequences.width), sequences
     if sequences.ragged:
-        layout._mask = sequences.mask
         layout.index = sequences.owners * sequences.width + sequences.positions
     return layout
 

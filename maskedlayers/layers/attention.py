@@ -182,7 +182,7 @@ class CausalSelfAttention(SelfAttention):
     takes_layout = True
     sees_future = False
     _causal = True
-    _whole_step = False
+    _remembers = True
 
     def __init__(
         self,

@@ -40,6 +40,8 @@ class MaskedLayer(nn.Module):
     """True if the layer's own code is known to read later tokens, so that decoders refuse it."""
 
     _whole_step: ClassVar[bool | None] = None
+    _remembers = False
+    """Whether a call with a cache must leave something in it."""
     _defaults: ClassVar[dict[str, Any]] = {}
     """Values for the attributes that a layer pickled by an earlier release lacks."""
 
@@ -93,7 +95,13 @@ class MaskedLayer(nn.Module):
         cache = kwargs.get("cache")
         if isinstance(cache, KVCache):
             with Step(cache, self._whole_step):
-                return _call(self, args, kwargs)
+                out = _call(self, args, kwargs)
+                if self._remembers and self not in cache:
+                    raise TypeError(
+                        f"{type(self).__name__}.forward did not pass the cache on, and would forget "
+                        "the past. Hand it to super().forward."
+                    )
+                return out
         if cache is not None and self.takes_layout:
             raise TypeError(f"cache must be a maskedlayers.KVCache, got {describe(cache)}")
         return _call(self, args, kwargs)

@@ -26,7 +26,7 @@ class MaskedConv1d(SlidingWindow, nn.Conv1d):
     """
 
     takes_layout = True
-    _whole_step = False
+    _remembers = True
 
     def __init__(
         self,

@@ -24,7 +24,6 @@ class CrossAttention(Attention):
     """
 
     takes_layout = True
-    _whole_step = False
 
     def __init__(
         self,

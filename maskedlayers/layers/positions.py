@@ -23,6 +23,7 @@ class LengthLimit(MaskedLayer):
     """
 
     takes_layout = True
+    _remembers = True
 
     def __init__(self, max_length: int) -> None:
         super().__init__()
@@ -51,6 +52,7 @@ class LearnedPositions(Table):
     """
 
     takes_layout = True
+    _remembers = True
 
     def __init__(self, max_length: int, dim: int, *, std: float = 0.02) -> None:
         check_sizes(max_length=max_length, dim=dim)
@@ -73,6 +75,7 @@ class SinusoidalPositions(MaskedLayer):
     """
 
     takes_layout = True
+    _remembers = True
 
     def __init__(self, dim: int) -> None:
         super().__init__()

@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 from maskedlayers.core.modes import is_exported
 from maskedlayers.core.sequences import Sequences
 from maskedlayers.layers.base import is_hooked
+from maskedlayers.layers.onnx_rnn import onnx_rnn
 
 States = tuple[Tensor, ...]
 """`(h,)` or `(h, c)`, each (layers * directions, sequences, size)."""
@@ -31,6 +32,14 @@ def recur(
         # torch picks its LSTM kernel by the dtype before the cast, and many CPUs lack it after.
         tokens = tokens.to(torch.get_autocast_dtype("cpu"))
     states = tuple(state.to(tokens.dtype) for state in states)
+    # Hooks, weight norm, subclasses and quantized RNNs need the module itself to be called.
+    plain = type(rnn).forward in (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward)
+    plain = plain and not is_hooked(rnn)
+    if is_exported() and torch.onnx.is_in_onnx_export() and not torch.jit.is_tracing():
+        if not plain or rnn.proj_size or not hasattr(torch.onnx, "ops"):
+            raise TypeError("for ONNX, an RNN needs torch 2.7, and no hooks, subclass or proj_size")
+        out, states = onnx_rnn(rnn, sequences.to_rows(tokens), sequences.lengths, states)
+        return sequences.from_rows(out), states
     if not is_exported() and len(tokens) == 0:
         # torch refuses empty input. One token of zeros keeps the weights in the graph.
         token = F.pad(tokens, (0, 0, 0, 1))[None]
@@ -41,9 +50,6 @@ def recur(
 
     # Running on into the padding spoils the last states, and may make a ReLU overflow.
     exact = final or (rnn.mode == "RNN_RELU" and not is_exported())
-    # Hooks, weight norm, subclasses and quantized RNNs need the module itself to be called.
-    plain = type(rnn).forward in (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward)
-    plain = plain and not is_hooked(rnn)
     if not exact and not rnn.bidirectional and (sequences.static or not plain):
         out = _call_dense(rnn, sequences.to_rows(tokens), None)[0]
         return sequences.clear(sequences.from_rows(out)), states
@@ -107,8 +113,8 @@ def _read_and_recur(
 ) -> tuple[Tensor, States]:
     if is_exported():
         raise TypeError(
-            "an RNN's final state cannot be exported with a mask, nor can a bidirectional one with "
-            "hooks. Export `forward`, and take the last output with MaskedLastPool."
+            "with a mask, an RNN's final state exports only to ONNX, with dynamo=True, and a "
+            "bidirectional RNN only without hooks."
         )
     read = sequences.read()
     out, states = recur(rnn, sequences.convert(tokens, read), read, states, final=True)

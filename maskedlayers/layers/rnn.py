@@ -26,7 +26,7 @@ class MaskedRNN(MaskedLayer):
     """
 
     takes_layout = True
-    _whole_step = False
+    _remembers = True
 
     def __init__(self, rnn: nn.RNNBase) -> None:
         super().__init__()

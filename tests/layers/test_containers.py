@@ -8,7 +8,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import maskedlayers as ml
 from maskedlayers.testing import check_padding
-from tests.cases import MASKS, UnitLength, close
+from tests.cases import MASKS, UnitLength, alone, close
 
 HOLES = MASKS["holes"]
 
@@ -140,3 +140,63 @@ def test_residual_refuses_a_branch_that_does_not_line_up():
 
 def test_a_lazy_linear_layer_goes_in_as_it_is():
     assert ml.MaskedSequential(nn.LazyLinear(4))(torch.randn(5, 7, 8), HOLES).shape == (5, 7, 4)
+
+
+class Impostor(nn.Module):
+    """Has a child with the name that peft uses."""
+
+    def __init__(self):
+        super().__init__()
+        self.base_layer, self.conv = nn.Linear(8, 8), nn.Conv1d(8, 8, 3, padding=1)
+
+
+@pytest.mark.parametrize(
+    ("module", "fix"),
+    [
+        (Impostor(), "MaskedConv1d"),
+        (nn.Embedding(5, 4, scale_grad_by_freq=True), "Turn it off"),
+        (nn.Dropout1d(), r"Sequencewise\(module, channels_first=True\)"),
+        (nn.MaxPool1d(2), "MaskedMaxPool1d"),
+        (nn.ConvTranspose1d(8, 8, 2), "channels_first=True, output_length"),
+        (nn.Softmax(dim=0), "dim=-1"),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_no_container_admits_a_leak_or_advises_one(module, fix):
+    block, feed_forward = ml.EncoderBlock(8, 2), ml.FeedForward(8)
+    for add in (
+        ml.MaskedSequential,
+        ml.Tokenwise,
+        lambda m: setattr(block, "attention_norm", m),
+        lambda m: block.add_module("feed_forward_dropout", m),
+        lambda m: setattr(feed_forward, "activation", m),
+    ):
+        with pytest.raises(TypeError, match=fix):
+            add(module)
+
+
+@pytest.mark.parametrize("make", [ml.Residual, lambda m: ml.EncoderBlock(8, 2, feed_forward=m)])
+def test_a_branch_that_moves_tokens_to_other_slots_still_lines_up(make, path):
+    branch = ml.MaskedSequential(*(ml.MaskedConv1d(8, 8, 4, padding=n) for n in (2, 1)))
+    layer, x = make(branch), torch.randn(5, 7, 8)
+    close(layer(x, HOLES), alone(layer, x, HOLES))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_dynamically_quantized_stack_runs(path):
+    model, x = classifier(), torch.randn(5, 7, 8)
+    close(torch.ao.quantization.quantize_dynamic(model)(x, HOLES), model(x, HOLES), 0.1)
+
+
+def test_initialisers_find_our_twins_of_torchs_layers():
+    model = ml.MaskedSequential(
+        ml.TokenEmbedding(5, 8),
+        ml.LearnedPositions(4, 8),
+        ml.MaskedConv1d(8, 8, 1),
+        ml.MaskedBatchNorm(8),
+    )
+    for part in model.modules():
+        if isinstance(part, nn.Embedding | nn.Conv1d | nn.BatchNorm1d):
+            nn.init.constant_(part.weight, 7)
+    assert all(part.weight.eq(7).all() for part in model)
+    assert (model[0].num_embeddings, model[0].embedding_dim, model[0].padding_idx) == (5, 8, None)

@@ -1,6 +1,7 @@
 """torch.compile, torch.export and ONNX."""
 
 import io
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import onnxruntime
@@ -8,11 +9,13 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
 from torch.export import Dim
+from torch.utils.flop_counter import FlopCounterMode
 
 import maskedlayers as ml
+from maskedlayers.core import modes
 from maskedlayers.functional import masked_softmax, next_token_loss
 from maskedlayers.models import GPT
-from tests.cases import CASES, MASKS, close, each_case, masks, poison, results
+from tests.cases import CASES, DOCUMENTS, MASKS, close, each_case, masks, poison, results
 
 HOLES = MASKS["holes"]
 OTHER_SIZES = [MASKS["left"][:, 1:], masks("0011111111111", "0000000000000"), masks("11011")]
@@ -99,7 +102,7 @@ def test_a_compiled_model_generates():
     close(ml.generate(compiled, *batch, **options), ml.generate(model, *batch, **options), 0)
 
 
-@exportable
+@traceable  # torch.export fixes the length of an RNN, as it does for torch's own.
 @pytest.mark.parametrize("given", ["no mask", "integer mask"])
 def test_an_exported_program_runs_at_other_sizes(case, given):
     layer, count = case.build().eval(), 1 if given == "no mask" else 2
@@ -167,3 +170,103 @@ def test_the_other_layers_compile_with_graph_breaks(case):
 def test_sequencewise_refuses_export():
     with pytest.raises(Exception, match="cannot be exported"):
         export(CASES["sequencewise"].build(), (torch.randn(5, 7, 8), HOLES))
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize("given", ["mask", "documents"])
+@pytest.mark.skipif(not modes.COMPILES_UNKNOWN_SIZES, reason="it takes the static path there")
+def test_a_compiled_model_skips_the_padding_in_a_few_graphs(given, fullgraph):
+    names = ["learned", "conv_strided", "relative", "llama_block", "users"]
+    layers = [CASES[name].build() for name in names]
+    model = ml.MaskedSequential(
+        *layers[:2], torch.nn.Linear(6, 8), *layers[2:], ml.MaskedMeanPool()
+    )
+    graphs, seen = [], set()
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+
+        def run(*args):
+            with FlopCounterMode(display=False) as counter:
+                out = graph(*args)
+            seen.add(counter.get_flop_counts()["Global"][torch.ops.aten.addmm])
+            return out
+
+        return run
+
+    compiled = torch.compile(model, fullgraph=fullgraph, backend=backend)
+    for time in [14] * 4 + [11, 12, 13, 15, 16]:
+        ids = (torch.rand(3, time) < 0.15).cumsum(1)
+        mask, x = torch.rand(3, time) < 0.8, torch.randn(3, time, 8)
+        mask = mask if given == "mask" else ml.Layout(mask, documents=ids)
+        close(compiled(x, mask), model(x, mask))
+        assert time == 14 or len(seen) > 1  # At one shape, the work followed the mask.
+    assert len(graphs) <= (2 if given == "mask" else 5)
+
+
+@traceable
+def test_compiled_layers_are_right_on_documents(case):
+    ids = DOCUMENTS["gaps"]
+    layer, x, layout = case.build(), case.input(ids), ml.Layout(ids != 0, documents=ids)
+    compiled = torch.compile(layer, fullgraph=True, backend="eager")
+    close(*(results(lambda x, run=run: run(x, layout), layer, x) for run in (compiled, layer)))
+
+
+def test_many_kinds_of_layer_compile_in_one_process():
+    x = torch.randn(5, 7, 8)
+    for case in [case for case in CASES.values() if case.compiles and not case.ids][:12]:
+        layer = case.build()
+        close(torch.compile(layer, fullgraph=True, backend="eager")(x), layer(x))
+
+
+def test_compiled_dropout_is_the_same_in_the_backward_pass():
+    layer, x = ml.SelfAttention(8, 2, dropout=0.5, bias=False), torch.randn(5, 7, 8)
+    out = torch.compile(layer, fullgraph=True, backend="aot_eager")(x, HOLES).sum()
+    (gradient,) = torch.autograd.grad(out, layer.v_proj.weight)
+    close((gradient * layer.v_proj.weight).sum(), out)  # The output is linear in that weight.
+
+
+def test_a_compiled_loss_matches():
+    model, tokens = CASES["gpt"].build(), CASES["gpt"].input(HOLES)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    for mask in (HOLES, HOLES & False):
+        runs = [partial(each, mask=mask, target_mask=tokens > 3) for each in (compiled, model)]
+        close(*(results(run, model, tokens) for run in runs))
+
+
+def test_an_eager_rnn_runs_while_another_thread_compiles():
+    rnn, x, outs = CASES["lstm"].build(), torch.randn(5, 7, 8), []
+
+    def backend(graph, inputs):
+        with ThreadPoolExecutor(1) as pool:
+            outs.append(pool.submit(rnn, x, HOLES).result())
+        return graph
+
+    torch.compile(torch.sin, backend=backend)(x)
+    close(outs, [rnn(x, HOLES)], 0)
+
+
+def test_onnx_fails_on_bad_values_too():
+    model, tokens = CASES["embedding"].build().eval(), torch.ones(5, 7).long()
+    onnx = torch.onnx.export(model, (tokens, HOLES.long()), dynamo=True, verbose=False)
+    session = onnxruntime.InferenceSession(onnx.model_proto.SerializeToString())
+    for ids, mask in ((-tokens, HOLES.long()), (tokens, HOLES * 2)):
+        with pytest.raises(Exception, match="out of data bounds"):
+            session.run(None, {"tokens": ids.numpy(), "mask": mask.numpy()})
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["conv_strided", "conv_same", "stack", "gpt", "gru", "last"])
+def test_a_jit_trace_follows_other_masks_and_sizes(name):
+    layer = CASES[name].build().eval()
+    traced = torch.jit.trace(layer, (CASES[name].input(HOLES), HOLES))
+    for mask in (~HOLES, *OTHER_SIZES):
+        x = CASES[name].input(mask)
+        close(traced(x, mask), layer(x, mask))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_old_onnx_exporter_is_told_the_way_that_works():
+    with pytest.raises(TypeError, match="dynamo=True"):
+        example = torch.randn(5, 7, 8), HOLES
+        torch.onnx.export(CASES["stack"].build(), example, io.BytesIO(), dynamo=False)

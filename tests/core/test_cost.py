@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import maskedlayers as ml
+from tests.cases import CASES, each_case
 
 
 class Traffic(TorchDispatchMode):
@@ -55,8 +56,8 @@ def test_a_window_costs_in_proportion_to_the_length(kind):
 
 
 @pytest.mark.parametrize("bidirectional", [False, True])
-def test_training_a_one_layer_rnn_costs_in_proportion_to_the_length(bidirectional):
-    rnn = ml.MaskedRNN(torch.nn.GRU(8, 8, bidirectional=bidirectional))
+def test_training_an_rnn_costs_in_proportion_to_the_length(bidirectional):
+    rnn = ml.MaskedRNN(torch.nn.GRU(8, 8, 2, bidirectional=bidirectional))
     short, long = (traffic(rnn, ml.lengths_to_mask([n, n // 2])) for n in (20, 160))
     assert long.written < 9 * short.written
 
@@ -77,3 +78,38 @@ def test_a_decode_step_does_not_copy_the_cache():
                 attention(torch.randn(2, 1, 16), torch.tensor([[1], [0]]), cache=cache)
             copies += counted.largest >= 100 * 16
     assert copies == 2  # The room for 166 tokens grows to 265, and then to 413.
+
+
+def documents_of(lengths):
+    return ml.pack_batch([[1] * length for length in lengths])[1]
+
+
+@pytest.mark.parametrize("name", ["decoder_block", "encoder_block", "alibi"])
+def test_a_row_of_documents_builds_no_square_tensor(name):
+    assert traffic(CASES[name].build(), documents_of([128] * 63 + [100])).largest <= 8192 * 32
+
+
+@each_case(lambda case: not case.ids and not hasattr(case.make(), "max_length"))
+def test_one_long_document_does_not_make_the_short_ones_cost_more(case):
+    layer = case.build()
+    if any(
+        type(part).__module__ == "tests.cases" and hasattr(part, "ends_time")
+        for part in layer.modules()
+    ):
+        pytest.skip("a user's layer is given a row for each document")
+    stack = ml.MaskedSequential(layer, *([] if layer.ends_time else [ml.MaskedMeanPool()]))
+    short, long = [2, 3, 5] * 100, [400]
+    apart = sum(traffic(stack, documents_of(part)).written for part in (short, [*long, 1]))
+    assert traffic(stack, documents_of(short + long)).written < 2 * apart
+
+
+def test_a_bias_under_a_window_keeps_memory_linear(path):
+    layer = ml.SelfAttention(8, 2, window=16, score_bias=ml.RelativePositionBias(2))
+    short, long = (traffic(layer, torch.rand(1, n) < 0.9) for n in (1000, 8000))
+    assert long.written < 9 * short.written
+    assert long.largest < 9 * short.largest
+
+
+def test_a_strided_convolution_builds_nothing_larger_than_its_input():
+    mask = ml.lengths_to_mask([16000, 9000, 300])
+    assert traffic(ml.MaskedConv1d(1, 64, 400, stride=160), mask, 1).largest <= mask.numel()

@@ -1,10 +1,13 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import peft
 import pytest
 import torch
 from torch import nn
 
 import maskedlayers as ml
 from maskedlayers.models import GPT
-from tests.cases import close
+from tests.cases import RunningSum, close
 
 PROMPTS = [[1, 2, 3, 4, 5], [6], [7, 8, 9], [3, 1]]
 
@@ -224,3 +227,96 @@ def test_a_decoder_with_a_context_for_each_row_keeps_its_rows():
     new, mask = ml.generate(model, prompts, max_new_tokens=5, eos_token_id={free[0, 0].item()})
     assert mask[0].sum() < mask.sum(1).max()
     close(new[mask], free[:, : mask.shape[1]][mask], 0)
+
+
+class Forgets(Mine):
+    """Each `extra` needs the past, and is not given the cache."""
+
+    def forward(self, tokens, mask, cache):
+        return self.head(self.block(self.extra(self.embedding(tokens), mask), mask, cache=cache))
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        RunningSum(),
+        lambda x, mask: x + torch.arange(x.shape[1])[:, None].mul(torch.arange(16)).sin(),
+        ml.MaskedConv1d(16, 16, 2, padding="causal", dilation=9),
+        ml.CausalSelfAttention(16, 2),
+    ],
+)
+def test_any_model_that_forgets_is_refused(extra):
+    model = Forgets()
+    model.extra = extra
+    with pytest.raises(ValueError, match="forgets the past"):
+        ml.generate(model, torch.ones(1, 2).long(), max_new_tokens=20)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
+def test_convolutions_rnns_and_a_users_state_generate(dtype):
+    model = ml.MaskedSequential(
+        nn.Embedding(11, 16),
+        ml.MaskedConv1d(16, 16, 3, padding="causal"),
+        ml.MaskedRNN(nn.GRU(16, 16)),
+        RunningSum(),
+        nn.Linear(16, 11),
+    ).to(dtype)
+    new = rows(*ml.generate(model, *ml.pad_batch(PROMPTS), max_new_tokens=6))
+    assert [len(row) for row in new] == [6] * 4
+    assert dtype != torch.float64 or new == [greedy(model, prompt, 6) for prompt in PROMPTS]
+
+
+def test_two_threads_share_a_model_left_in_training_mode(model):
+    prompts = ml.pad_batch(PROMPTS)
+    expected = ml.generate(model.train(), *prompts, max_new_tokens=12)
+    with ThreadPoolExecutor(2) as pool:
+        for found in pool.map(lambda _: ml.generate(model, *prompts, max_new_tokens=12), range(12)):
+            close(found, expected, 0)
+    assert all(part.training for part in model.modules())
+
+
+def test_a_call_that_fails_midway_leaves_the_cache_as_it_was(model):
+    cache, prompt = ml.KVCache(), torch.tensor([[1, 2]])
+    text = [1, 2, *ml.generate(model, prompt, max_new_tokens=2, cache=cache)[0][0].tolist()]
+    with pytest.raises(ZeroDivisionError):
+        edit = {"edit_logits": lambda logits, tokens, _: logits + 0 / (tokens.shape[1] - 5)}
+        ml.generate(model, prompt, max_new_tokens=9, cache=cache, **edit)
+    new = ml.generate(model, prompt, max_new_tokens=4, cache=cache)
+    assert rows(*new) == [greedy(model, [*text, 1, 2], 4)]
+
+
+def test_stored_ids_a_layout_and_a_pad_token(model):
+    (tokens, mask), ends = ml.pad_batch(PROMPTS), ends_that_stagger(model)
+    options = {"max_new_tokens": 8, "eos_token_id": ends, "pad_token_id": -1}
+    expected = ml.pad_batch([greedy(model, prompt, 8, ends) for prompt in PROMPTS], value=-1)
+    close(ml.generate(model, tokens.to(torch.uint16), ml.Layout(mask), **options), expected, 0)
+    steps = zip(*ml.stream(model, tokens, mask, **options), strict=True)
+    close(tuple(torch.stack(each, 1) for each in steps), expected, 0)
+
+
+def test_a_row_with_its_own_generator_and_penalty_ignores_its_batch(model):
+    def sample(prompts, seeds):
+        options = {"temperature": 1.5, "repetition_penalty": 3.0, "eos_token_id": 4}
+        own = [torch.Generator().manual_seed(seed) for seed in seeds]
+        batch = ml.pad_batch(prompts, value=5, side="left")
+        return rows(*ml.generate(model, *batch, max_new_tokens=9, generator=own, **options))
+
+    assert sample(PROMPTS, range(4)) == [sample([p], [i])[0] for i, p in enumerate(PROMPTS)]
+
+
+def test_an_error_about_logits_names_the_row():
+    def spoil(logits, tokens, mask):
+        return logits.index_fill(0, torch.tensor([2]), torch.nan)
+
+    with pytest.raises(ValueError, match="row 2 hold NaN"):
+        ml.generate(gpt(), *ml.pad_batch(PROMPTS), max_new_tokens=2, top_k=3, edit_logits=spoil)
+
+
+def test_under_peft_only_the_last_logits_are_computed():
+    model, batch, shapes = gpt(), ml.pad_batch(PROMPTS), []
+    expected = ml.generate(model, *batch, max_new_tokens=3)
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["layers.0"])
+    tuned = peft.get_peft_model(model, config)
+    tuned.register_forward_hook(lambda _, args, out: shapes.append(out.shape))
+    close(ml.generate(tuned, *batch, max_new_tokens=3), expected, 0)
+    assert set(shapes) == {(4, 11)}

@@ -1,0 +1,241 @@
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import maskedlayers as ml
+from maskedlayers.functional import masked_softmax, next_token_loss
+from maskedlayers.models import GPT, SequenceEncoder
+from tests.cases import CASES, DOCUMENTS, MASKS, close, each_case, each_document, results
+
+HOLES, GAPS = MASKS["holes"], DOCUMENTS["gaps"]
+
+
+def packed(documents=GAPS):
+    return ml.Layout(documents != 0, documents=documents)
+
+
+def test_a_layout_packs_as_indexing_does_and_pickles():
+    x, layout = torch.randn(5, 7, 2), ml.Layout(HOLES.long())
+    for each in (layout, pickle.loads(pickle.dumps(layout)), layout.to("cpu")):
+        close((each.pack(x), each.lengths), (x[HOLES], HOLES.sum(1)), 0)
+        close(each.unpack(x[HOLES]), x * HOLES[..., None], 0)
+        assert ml.as_layout(each, x) is each
+
+
+def test_a_document_starts_where_the_id_differs_from_the_rows_previous_real_token():
+    assert packed().lengths.tolist() == [2, 2, 2, 3, 1, 1]
+    layout = packed(torch.tensor([[1, 1, 2, 2]]))
+    assert ml.token_positions(layout).tolist() == [[0, 1, 0, 1]]
+    assert ml.pairwise_mask(layout)[0].sum(1).tolist() == [2] * 4
+    losses = next_token_loss(
+        torch.zeros(1, 4, 3), torch.ones(1, 4).long(), layout, reduction="none"
+    )
+    assert (losses > 0).tolist() == [[False, True, False, True]]
+    close(
+        masked_softmax(torch.tensor([[0.0, 0, 5, -torch.inf]]), layout, 1)[0].tolist(),
+        [0.5, 0.5, 1, 0],
+    )
+
+
+def test_a_layout_does_not_follow_later_changes_to_its_mask():
+    mask = HOLES.clone()
+    layout = ml.Layout(mask)
+    mask.fill_(True)
+    assert torch.equal(ml.as_mask(layout, HOLES), HOLES)
+
+
+def test_one_layout_serves_inference_and_then_training():
+    model, tokens, layout = CASES["gpt"].build(), CASES["gpt"].input(GAPS), packed()
+    with torch.inference_mode():
+        expected = model(tokens, layout)
+    close(results(lambda x: model(x, layout), model, tokens)["out"], expected)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: ml.as_mask(packed(), x), "several sequences in a row"),
+        (lambda x: ml.FeedForward(8)(x[:2], packed()), r"\(2, 7\), got shape \(4, 7\)"),
+        (lambda x: ml.FeedForward(8)(x, packed().to("meta")), "is on meta"),
+        (lambda x: ml.FeedForward(8)(x, GAPS), r"Layout\(ids != 0, documents=ids\)"),
+        (lambda x: ml.FeedForward(8)(x, ml.pairwise_mask(packed())), "block-diagonal"),
+        (lambda x: ml.DecoderBlock(8, 2)(x, packed(), cache=ml.KVCache()), "cannot take documents"),
+        (lambda x: CASES["users"].make()(x, packed(), cache=ml.KVCache()), "cannot take documents"),
+        (lambda x: ml.Layout(GAPS != 0, documents=GAPS[:1]), "documents must be"),
+        (lambda x: ml.Layout(GAPS != 0, documents=GAPS.float()), "integer"),
+        (lambda x: ml.pack_batch([[1], []]), "sequence 1 has 0 tokens"),
+        (lambda x: ml.pack_batch([[1, 2, 3]], 2), "sequence 0 has 3 tokens"),
+        (
+            lambda x: ml.MaskedMeanPool()(
+                torch.nested.as_nested_tensor(list(x), layout=torch.jagged)
+            ),
+            "pad_batch",
+        ),
+    ],
+)
+def test_what_would_mix_or_misplace_sequences_is_refused(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(torch.randn(4, 7, 8))
+
+
+@pytest.mark.parametrize(("max_length", "shape"), [(None, (1, 11)), (5, (3, 5)), (20, (1, 20))])
+def test_pack_batch_keeps_the_order_and_cuts_nothing(max_length, shape):
+    sequences = [torch.randn(n, 2) for n in (3, 2, 4, 2)]
+    x, layout = ml.pack_batch(sequences, max_length, value=torch.nan)
+    assert x.shape[:2] == shape
+    close(ml.MaskedMeanPool()(x, layout), torch.stack([each.mean(0) for each in sequences]))
+
+
+class OldEncoder(SequenceEncoder):
+    def encode(self, tokens, mask=None):
+        return super().encode(tokens, mask).cumsum(1) * mask[..., None]
+
+
+class EveryOther(ml.MaskedLayer):
+    def forward(self, x, mask):
+        return ml.zero_padding(x, self.output_mask(mask))
+
+    def output_mask(self, mask):
+        return mask & (ml.token_positions(mask) % 2 == 0)
+
+
+class Doubled(ml.EncoderBlock):
+    def forward(self, x, mask=None):
+        return 2 * super().forward(x, mask) * mask[..., None]
+
+
+class OldGPT(GPT):
+    def forward(self, tokens, mask=None, *, cache=None):
+        mask = ml.as_mask(mask, tokens)
+        return self.embedding.logits(self.layers(self.embedding(tokens, mask), mask), mask)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: OldEncoder(11, 8, num_heads=2, num_layers=1),
+        lambda: OldGPT(11, 8, num_heads=2, num_layers=1),
+        lambda: ml.MaskedSequential(nn.Embedding(11, 8), Doubled(8, 2)),
+        lambda: ml.MaskedSequential(
+            nn.Embedding(11, 8), EveryOther(), Doubled(8, 2), ml.MaskedSumPool()
+        ),
+    ],
+)
+def test_code_that_knows_only_bool_masks_is_right_on_documents(make, path):
+    model, tokens = make(), torch.randint(11, GAPS.shape)
+    rows, mask = ml.pad_batch(packed().pack(tokens).split(packed().lengths.tolist()))
+    out, expected = model(tokens, packed()), model(rows, mask)
+    close(
+        out if model.ends_time else out[GAPS != 0], expected if model.ends_time else expected[mask]
+    )
+
+
+def test_a_users_layer_with_further_tensors_is_refused_on_documents():
+    class Gated(ml.MaskedLayer):
+        def forward(self, x, mask, gate):
+            return x * gate
+
+    x = torch.randn(4, 7, 8)
+    with pytest.raises(TypeError, match="would not line up"):
+        Gated()(x, packed(), x)
+
+
+@pytest.mark.parametrize("documents", [False, True])
+def test_hooks_see_the_users_shape_and_change_no_result(documents, path):
+    model, x, seen = CASES["stack"].build().append(ml.FeedForward(8)), torch.randn(4, 7, 8), {}
+    mask = packed() if documents else GAPS != 0
+    expected = model(x, mask)
+    for name, part in model.named_children():
+        part.register_forward_pre_hook(lambda _, args, name=name: seen.update({name: args}))
+    close(model(x, mask), expected)
+    assert seen["0"][0].shape == seen["1"][0].shape == x.shape
+    assert seen["4"][0].shape == seen["5"][0].shape == expected.shape
+    assert isinstance(seen["1"][1], ml.Layout if documents else torch.Tensor)
+    assert seen["3"][1].dtype == torch.bool
+
+
+@each_case()
+@pytest.mark.parametrize("documents", [False, True])
+def test_a_layout_from_the_host_never_reads_the_device(case, documents):
+    layer, x = case.build(), case.input(GAPS)
+    layout = packed() if documents else ml.Layout(GAPS != 0)
+    shape = layer(x, layout).shape
+    found = results(lambda x: layer(x, layout.to("meta")), layer.to("meta"), x.to("meta"))
+    assert found["out"].shape == shape
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_layout_saves_the_paddings_flops_on_a_device(hooked):
+    mask = ml.lengths_to_mask([256, 30, 40, 50, 20, 60, 30, 26])  # A quarter is real.
+    with torch.device("meta"):
+        model = GPT(1000, 256, num_heads=4, num_layers=2)
+    if hooked:  # As FSDP2 does.
+        model.layers[2].register_forward_pre_hook(lambda *_: None)
+
+    def flops(mask):
+        with FlopCounterMode(display=False) as counter:
+            model(torch.zeros(8, 256, dtype=int, device="meta"), mask, target_mask=mask).backward()
+        return counter.get_total_flops()
+
+    assert flops(ml.Layout(mask).to("meta")) < 0.3 * flops(mask.to("meta"))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("name", ["encoder", "gpt", "stack"])
+def test_without_a_mask_sdpa_gets_none(name, compiled):
+    model, masks = CASES[name].build(), []
+
+    class Spy(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is F.scaled_dot_product_attention:
+                masks.append(args[3])
+            return func(*args, **(kwargs or {}))
+
+    def backend(graph, inputs):
+        return lambda *args: spied(graph, *args)
+
+    def spied(function, *args):
+        with Spy():
+            return function(*args)
+
+    x = CASES[name].input(HOLES)
+    torch.compile(model, backend=backend, fullgraph=True)(x) if compiled else spied(model, x)
+    assert masks
+    assert all(mask is None for mask in masks)
+
+
+@pytest.mark.parametrize(
+    "layout", [packed(), ml.Layout(GAPS != 0), GAPS != 0], ids=["packed", "layout", "mask"]
+)
+def test_the_loss_with_a_target_mask_computes_only_the_logits_that_it_needs(layout, path):
+    model, tokens, marked = CASES["gpt"].build(), torch.randint(11, GAPS.shape), GAPS == 2
+    expected = results(
+        lambda x: next_token_loss(model(x, layout), x, layout, target_mask=marked), model, tokens
+    )
+    logits, sizes = model.embedding.logits, []
+    model.embedding.logits = lambda x: sizes.append(x.shape[1]) or logits(x)
+    close(results(lambda x: model(x, layout, target_mask=marked), model, tokens), expected)
+    assert path == "static" or sizes == [int((marked & (ml.token_positions(layout) > 0)).sum())]
+
+
+def test_documents_attend_to_their_own_contexts(path):
+    model, tokens = CASES["seq2seq"].build().model, torch.randint(11, GAPS.shape)
+    sources = [torch.randint(11, (n,)) for n in (3, 1, 4, 2, 5, 2)]
+    targets = packed().pack(tokens).split(packed().lengths.tolist())
+    expected = [model(t[None], context=s[None])[0] for t, s in zip(targets, sources, strict=True)]
+    for context, mask in (ml.pack_batch(sources, 6), ml.pad_batch(sources)):
+        out = model(tokens, packed(), context=context, context_mask=mask)
+        close(out[GAPS != 0], torch.cat(expected))
+    with pytest.raises(ValueError, match="6 sequences but context has 4"):
+        model(tokens, packed(), context=tokens)
+
+
+def test_nan_stays_in_its_document(path):
+    model, x = CASES["encoder_block"].build(), torch.randn(4, 7, 8)
+    expected = each_document(model, x, GAPS)
+    x[GAPS == 1] = torch.nan
+    close(model(x, packed())[GAPS != 1], expected[GAPS != 1])

@@ -1,0 +1,61 @@
+import pytest
+import torch
+from torch import nn
+
+import maskedlayers as ml
+from tests.cases import MASKS, close, poison
+
+HOLES = MASKS["holes"]
+
+
+class Spectrum(nn.Module):
+    def forward(self, x):
+        return torch.fft.rfft(x, dim=1).abs()
+
+
+FRONT_END = nn.Sequential(
+    nn.Unflatten(1, (1, 8)), nn.Conv2d(1, 2, 3, stride=2, padding=1), nn.Flatten(1, 2)
+)
+
+
+@pytest.mark.parametrize(
+    ("module", "channels_first", "output_length"),
+    [
+        (nn.Upsample(scale_factor=3, mode="linear"), True, lambda n: 3 * n),
+        (nn.Conv1d(8, 4, 3, padding=1, padding_mode="reflect"), True, None),
+        (nn.Conv1d(8, 4, 4), True, lambda n: n - 3),
+        (FRONT_END, True, lambda n: (n + 1) // 2),
+        (nn.BatchNorm1d(8).eval(), True, None),
+        (Spectrum(), False, lambda n: n // 2 + 1),
+        (nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True), False, None),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_each_row_is_the_module_on_that_row(module, channels_first, output_length, path):
+    layer = ml.Sequencewise(module, channels_first=channels_first, output_length=output_length)
+    x = poison(torch.randn(5, 7, 8), HOLES)
+    out, out_mask = ml.MaskedSequential(layer)(x, HOLES), layer.output_mask(HOLES)
+    for row in (0, 4):
+        own = x[row, HOLES[row]][None]
+        close(out[row, out_mask[row]], (module(own.mT).mT if channels_first else module(own))[0])
+    assert not out[~out_mask].any()
+
+
+def test_channel_dropout_drops_a_channel_for_the_whole_sequence():
+    out = ml.Sequencewise(nn.Dropout1d(), channels_first=True)(torch.ones(5, 7, 8), HOLES)
+    assert set(out[4].sum(0).tolist()) == {0, 14}
+
+
+@pytest.mark.parametrize(
+    ("module", "options", "message"),
+    [
+        (nn.Upsample(scale_factor=2), {"channels_first": True}, "output_length"),
+        (nn.Identity(), {"output_length": lambda n: n + 1}, "turned 5 tokens into 5, not 6"),
+        (nn.Sequential(nn.BatchNorm1d(8)), {"channels_first": True}, "MaskedBatchNorm"),
+        (nn.TransformerEncoderLayer(8, 2), {}, "batch_first=True"),
+        (nn.GRU(8, 8, batch_first=True), {}, "one tensor"),
+    ],
+)
+def test_what_would_go_wrong_is_refused(module, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        ml.Sequencewise(module, **options)(torch.randn(5, 7, 8), HOLES)
