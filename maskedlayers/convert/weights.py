@@ -1,64 +1,113 @@
-"""Copying a source's weights into a model built on the meta device, with none left over."""
+"""Which part of the source each of our parameters is. Copying in either direction follows."""
 
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from maskedlayers.layers.attention import Attention
-
 Target = TypeVar("Target", bound=nn.Module)
+View = Callable[[Tensor], Tensor]
+
+
+def _whole(weight: Tensor) -> Tensor:
+    return weight
+
+
+def _third(index: int, view: View, fused: Tensor) -> Tensor:
+    return view(fused).chunk(3)[index]
 
 
 class Weights:
-    """Hands out each of the source's parameters once, by its dotted name."""
+    """Links the parameters of a skeleton, which is built on the meta device, to the source's.
+
+    Each is a view of one of the source's parameters, so a link can be read or written through.
+    """
 
     def __init__(self, source: nn.Module) -> None:
         self._source = source
         self._left = dict(source.named_parameters(remove_duplicate=False))
         self._names: dict[Tensor, str] = {}
-        self._values: dict[Tensor, Tensor] = {}
+        self._links: dict[Tensor, tuple[Tensor, View]] = {}
+        self.dtype: torch.dtype | None = None
+        """What the copy is cast to, if it cannot keep the source's dtypes."""
+        self.exact_buffers: dict[Tensor, Tensor] = {}
+        """Values for the source's buffers that a cast may have rounded, to compare with."""
 
-    def take(self, name: str) -> Tensor:
+        on_meta = [name for name, parameter in self._left.items() if parameter.is_meta]
+        offloaded = any(hasattr(part, "_hf_hook") for part in source.modules())
+        if on_meta and (offloaded or len(on_meta) < len(self._left)):
+            raise ValueError(
+                f"the source's '{on_meta[0]}' is on the meta device: it was offloaded, or never "
+                "loaded. Load the whole source into memory, without a device_map."
+            )
+        self.is_meta = bool(on_meta)
+
+    def link(self, parameter: Tensor, name: str, view: View = _whole) -> None:
+        self._link(parameter, self._take(name), view)
+
+    def link_module(self, part: nn.Module, prefix: str, view: View = _whole) -> None:
+        """Link `part`'s parameters to those of the same names under `prefix`."""
+        for name, parameter in part.named_parameters():
+            self.link(parameter, f"{prefix}.{name}", view)
+
+    def link_qkv(self, attention: nn.Module, key: str, name: str, view: View = _whole) -> None:
+        """Link each projection's `key`, "weight" or "bias", to its third of the fused `name`."""
+        fused = self._take(name)
+        for index, projection in enumerate(("q_proj", "k_proj", "v_proj")):
+            parameter = attention.get_parameter(f"{projection}.{key}")
+            self._link(parameter, fused, partial(_third, index, view))
+
+    def skip(self, prefix: str) -> None:
+        """Leave the source's parameters under `prefix` out, in both directions."""
+        self._left = {name: p for name, p in self._left.items() if not name.startswith(prefix)}
+
+    def load(self, skeleton: Target) -> Target:
+        """Give `skeleton` a copy of the source's weights, and the source's mode."""
+        state = {}
+        for name, parameter, view in self._of(skeleton):
+            skeleton.get_parameter(name).requires_grad_(parameter.requires_grad)
+            value = view(parameter.detach()).to(self.dtype or parameter.dtype)
+            state[name] = value.clone(memory_format=torch.contiguous_format)
+        skeleton.load_state_dict(state, assign=True)
+        return skeleton.train(self._source.training)
+
+    def stage(self, skeleton: nn.Module, state: dict[str, Tensor]) -> dict[Tensor, Tensor]:
+        """What each of the source's parameters must become for the skeleton's `state`."""
+        staged: dict[Tensor, Tensor] = {}
+        for name, parameter, view in self._of(skeleton):
+            if parameter not in staged:
+                staged[parameter] = state[name].new_empty(parameter.shape, device="cpu")
+            view(staged[parameter]).copy_(state[name])
+            if not torch.equal(state[name].isinf(), state[name].to(parameter.dtype).isinf()):
+                raise ValueError(
+                    f"the model's '{name}' overflows the source's {parameter.dtype}. "
+                    f"Load the source in {state[name].dtype}."
+                )
+        return staged
+
+    def _of(self, skeleton: nn.Module) -> Iterator[tuple[str, Tensor, View]]:
+        if self._left:
+            raise ValueError(f"converting would drop these weights: {', '.join(self._left)}")
+        for name, parameter in skeleton.named_parameters():
+            yield name, *self._links[parameter]
+
+    def _take(self, name: str) -> Tensor:
         if name not in self._left:
             raise ValueError(
-                f"the source has no plain parameter '{name}'. Merge its adapters, and remove any "
-                "pruning, parametrization or quantization, before converting it."
+                f"the source has no plain parameter '{name}'. Merge its adapters, make any pruning "
+                "or parametrization permanent, and load it without quantization."
             )
         parameter = self._left.pop(name)
         if (first := self._names.setdefault(parameter, name)) != name:
             raise ValueError(f"'{first}' and '{name}' are tied, which converting would undo")
         return parameter
 
-    def drop(self, prefix: str) -> None:
-        self._left = {name: p for name, p in self._left.items() if not name.startswith(prefix)}
-
-    def put(self, parameter: Tensor, value: Tensor, trains: bool) -> None:
-        if value.shape != parameter.shape:
+    def _link(self, ours: Tensor, theirs: Tensor, view: View) -> None:
+        if view(theirs).shape != ours.shape:
             raise ValueError(
-                f"a weight of shape {tuple(value.shape)} does not match the source's own settings, "
-                f"which give {tuple(parameter.shape)}. Convert it before pruning or resizing it."
+                f"cannot convert '{self._names[theirs]}': its shape, {tuple(theirs.shape)}, is not "
+                "what the source's own settings give. Pruned or resized layers are not reproduced."
             )
-        parameter.requires_grad_(trains)
-        self._values[parameter] = value.detach().clone(memory_format=torch.contiguous_format)
-
-    def fill(self, part: nn.Module, prefix: str, *, transposed: bool = False) -> None:
-        """Give `part` the parameters of the same names under `prefix`."""
-        for name, parameter in part.named_parameters():
-            value = self.take(f"{prefix}.{name}")
-            self.put(parameter, value.t() if transposed else value, value.requires_grad)
-
-    def fill_qkv(self, attention: Attention, name: str, key: str, transposed: bool = False) -> None:
-        """Split the fused `name` into each projection's `key`: "weight" or "bias"."""
-        fused = self.take(name)
-        projections = (attention.q_proj, attention.k_proj, attention.v_proj)
-        thirds = (fused.t() if transposed else fused).chunk(3)
-        for projection, third in zip(projections, thirds, strict=True):
-            self.put(getattr(projection, key), third, fused.requires_grad)
-
-    def finish(self, target: Target) -> Target:
-        if self._left:
-            raise ValueError(f"converting would drop these weights: {', '.join(self._left)}")
-        state = {name: self._values[parameter] for name, parameter in target.named_parameters()}
-        target.load_state_dict(state, assign=True)
-        return target.train(self._source.training)
+        self._links[ours] = theirs, view

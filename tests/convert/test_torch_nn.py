@@ -15,6 +15,10 @@ def layer(**options):
     return nn.TransformerEncoderLayer(8, 2, 12, **{"batch_first": True, **options})
 
 
+def decoder_layer(**options):
+    return nn.TransformerDecoderLayer(8, 2, 12, **{"batch_first": True, **options})
+
+
 def shaken(module):
     for parameter in module.parameters():
         nn.init.normal_(parameter, std=0.5)
@@ -38,6 +42,31 @@ def test_encoders_give_the_same_results(make, causal, path):
 
 
 @pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        decoder_layer,
+        lambda: decoder_layer(activation="gelu", norm_first=True, layer_norm_eps=0.1, bias=False),
+        lambda: nn.TransformerDecoder(decoder_layer(), 2, nn.LayerNorm(8)),
+    ],
+)
+def test_decoders_give_the_same_results(make, causal, path):
+    source, (x, memory) = shaken(make()), torch.randn(2, 4, 7, 8).double()
+    future, memory_mask = ~ml.causal_mask(7) if causal else None, MASK.flip(0, 1)
+    expected = source(x, memory, future, None, ~MASK, ~memory_mask)
+    actual = from_torch(source, causal=causal)(x, MASK, context=memory, context_mask=memory_mask)
+    close(actual[MASK], expected[MASK], 1e-10)
+
+
+def test_a_decoder_gives_the_same_results_in_chunks():
+    source = shaken(nn.TransformerDecoder(decoder_layer(), 2))
+    ours, cache = from_torch(source, causal=True), ml.KVCache()
+    x, memory = torch.randn(2, 4, 7, 8).double()
+    chunks = [ours(chunk, context=memory, cache=cache) for chunk in x.split(3, dim=1)]
+    close(torch.cat(chunks, 1), source(x, memory, ~ml.causal_mask(7)), 1e-10)
+
+
+@pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("bias", [False, True])
 def test_attention_gives_the_same_results_and_weights(causal, bias, path):
     source = shaken(nn.MultiheadAttention(8, 2, bias=bias, batch_first=True))
@@ -55,13 +84,14 @@ def test_attention_to_another_width_becomes_cross_attention():
     close(ours, source(x, context, context, ~MASK)[0], 1e-10)
 
 
-def test_the_result_is_a_copy_with_the_same_settings():
-    source = layer(dropout=0.3).bfloat16()
+@pytest.mark.parametrize("make", [layer, decoder_layer])
+def test_the_result_is_a_copy_with_the_same_settings(make):
+    source = make(dropout=0.3).bfloat16()
     source.linear1.requires_grad_(False)
     before, random_state = copy.deepcopy(source.state_dict()), torch.get_rng_state()
     block = from_torch(source, causal=True)
     assert torch.equal(random_state, torch.get_rng_state())
-    assert block.training
+    assert block.training and source.training
     assert {p.dtype for p in block.parameters()} == {torch.bfloat16}
     assert {m.p for m in block.modules() if isinstance(m, nn.Dropout)} == {block.attention.dropout}
     frozen = [name for name, p in block.named_parameters() if not p.requires_grad]
@@ -69,6 +99,19 @@ def test_the_result_is_a_copy_with_the_same_settings():
     for parameter in block.parameters():
         nn.init.zeros_(parameter)
     close(source.state_dict(), before, 0)
+
+
+def test_a_source_on_the_meta_device_takes_saved_weights():
+    source, x = shaken(layer()), torch.randn(2, 3, 8).double()
+    ours = from_torch(layer(device="meta").eval(), causal=False)
+    ours.load_state_dict(from_torch(source, causal=False).state_dict(), assign=True)
+    close(ours(x), source(x), 1e-10)
+
+
+def with_hook():
+    source = decoder_layer()
+    source.linear2.register_forward_hook(lambda module, inputs, output: output * 1.01)
+    return source
 
 
 def with_extra_weight():
@@ -87,7 +130,9 @@ def with_extra_weight():
             lambda: nn.MultiheadAttention(8, 2, add_zero_attn=True, batch_first=True),
             "add_zero_attn",
         ),
-        (lambda: nn.TransformerDecoderLayer(8, 2), "TransformerDecoderLayer"),
+        (lambda: decoder_layer(batch_first=False), "batch_first=True"),
+        (lambda: nn.Transformer(8, 2, 1, 1, 8, batch_first=True), "a Transformer:"),
+        (with_hook, r"hook.*source\.linear2"),
         (lambda: type("Mine", (nn.MultiheadAttention,), {})(8, 2), "Mine"),
         (with_extra_weight, "drop these weights: gate"),
     ],
