@@ -1,6 +1,7 @@
 """Chat with SmolLM2 in the terminal. The cache carries the dialogue from turn to turn."""
 
 import argparse
+import sys
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -14,6 +15,7 @@ parser.add_argument("--max-new-tokens", type=int, default=256)
 parser.add_argument("--temperature", type=float, default=0.3, help="0 is greedy")
 parser.add_argument("--device", default="cpu")
 args = parser.parse_args()
+sys.stdout.reconfigure(encoding="utf-8")  # The reply may be in any script.
 torch.manual_seed(0)
 
 tokenizer = AutoTokenizer.from_pretrained(args.model)

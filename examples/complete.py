@@ -1,6 +1,7 @@
 """Continue prompts of different lengths in one batch, with distilgpt2."""
 
 import argparse
+import sys
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -17,6 +18,7 @@ parser.add_argument("--max-new-tokens", type=int, default=30)
 parser.add_argument("--temperature", type=float, default=0.8, help="0 is greedy")
 parser.add_argument("--device", default="cpu")
 args = parser.parse_args()
+sys.stdout.reconfigure(encoding="utf-8")  # The text may be in any script.
 torch.manual_seed(0)
 
 tokenizer = AutoTokenizer.from_pretrained(args.model)

@@ -1,6 +1,7 @@
 """Write a layer and a pool of your own, and stack them with ours over a time series."""
 
 import argparse
+import sys
 
 import torch
 import torch.nn.functional as F
@@ -45,6 +46,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--steps", type=int, default=300)
 parser.add_argument("--device", default="cpu")
 args = parser.parse_args()
+sys.stdout.reconfigure(encoding="utf-8")  # torchinfo draws its tree with box characters.
 torch.manual_seed(0)
 
 model = ml.MaskedSequential(

@@ -2,6 +2,7 @@
 
 import io
 import math
+import os
 import re
 import runpy
 import subprocess
@@ -136,10 +137,30 @@ def test_completing_a_batch_equals_completing_each_prompt(run, tmp_path):
     assert run("complete", "A long one", "B", *options) == "".join(apart)
 
 
-def test_embedding_ranks_the_query_itself_first(run, tmp_path):
-    local_model(tmp_path, "bert", transformers.AutoModel)
-    out = run("embed", "cat", "a much longer sentence", "cat", "--model", tmp_path)
-    assert out.splitlines()[1].split() == ["1.000", "cat"]
+def test_packed_fine_tuning_has_the_loss_of_each_pair_alone(run, tmp_path):
+    local_model(tmp_path, "llama", transformers.AutoModelForCausalLM, max_length=128)
+    out = run("finetune_packed", "--model", tmp_path, "--steps", 5)
+    before, before_alone, after, after_alone = map(float, re.findall(r"\d+\.\d+", out))
+    assert (before, after) == pytest.approx((before_alone, after_alone), abs=2e-4)
+    assert after < before
+
+
+def test_the_encoder_decoder_learns_its_toy_task(run):
+    assert percentages(run("train_seq2seq"))[0] >= 99
+
+
+def test_live_streams_equal_the_offline_result(run):
+    out = run("stream_audio", "--steps", 60)
+    assert min(percentages(out)) > 80
+    assert [float(gap) < 1e-4 for gap in re.findall(r"differ by (\S+)", out)] == [True] * 4
+
+
+def test_custom_attention_runs_in_an_ascii_locale():
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    out = subprocess.check_output(
+        [sys.executable, EXAMPLES / "custom_attention.py"], env=ascii_only
+    )
+    assert re.search(r"no leak.*└─QKNormAttention: \S+ +\[3, 6, 32\]", out.decode(), re.DOTALL)
 
 
 def test_chat_prints_whole_characters_and_reads_no_turn_twice(run, tmp_path, monkeypatch):
@@ -164,7 +185,11 @@ def test_chat_prints_whole_characters_and_reads_no_turn_twice(run, tmp_path, mon
 @pytest.mark.hub
 @pytest.mark.parametrize(
     ("name", "expected"),
-    [("complete", r"Tyger Tyger,.+"), ("embed", r"bread\?\n.*Knead"), ("chat", r"bot> .*Paris")],
+    [
+        ("complete", r"Tyger Tyger,.+"),
+        ("finetune_packed", r"after: packed loss 0\."),
+        ("chat", r"bot> .*Paris"),
+    ],
 )
 def test_the_published_models_make_sense(name, expected, run):
     assert re.search(expected, run(name, stdin="What is the capital of France?\n"))

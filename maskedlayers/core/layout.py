@@ -147,7 +147,7 @@ class Layout:
 
     def packed(self) -> "Layout":
         """The layout inside a stack: one row of real tokens, for which `pack` is a view."""
-        if self.index is None:
+        if self.outer is not None or (self.index is None and not self.has_documents):
             return self
         inner = _blank()
         inner.shape = self.shape if self.sequences.static else (1, self.sequences.size)
@@ -159,6 +159,10 @@ class Layout:
         if not self.has_documents:
             return self.outer or self
         return padded_layout(self.sequences)
+
+    def like(self, other: "Layout") -> "Layout":
+        """The same tokens, packed if `other` is, and otherwise with one sequence in each row."""
+        return self.by_row() if other.outer is None else self.packed()
 
     def resized(self, lengths: Tensor | None, width: int) -> "Layout":
         """The layout after a layer that gives the sequences `lengths`, or else all `width`."""
@@ -172,7 +176,7 @@ class Layout:
         else:
             mask = torch.arange(width, device=self.device) < self.sequences.put(lengths)[:, None]
             layout = as_layout(mask, mask)
-        return layout if self.outer is None else layout.packed()
+        return layout.like(self)
 
     def __repr__(self) -> str:
         documents = f", documents={self.sequences.count}" if self.has_documents else ""

@@ -160,7 +160,7 @@ def output_layout(layer: MaskedLayer, layout: Layout, cache: KVCache | None) -> 
     if after is layout or cache is None:
         return after
     if cache.resized is not None:
-        after = cache.resized.by_row() if layout.outer is None else cache.resized.packed()
+        after = cache.resized.like(layout)
     cache.resize(after)
     return after
 
@@ -206,7 +206,7 @@ def _call_padded(
         return out
 
     after = given if method is not None else output_layout(layer, given, cache)
-    wanted = layout if after is given else after if layout.outer is None else after.packed()
+    wanted = layout if after is given else after.like(layout)
 
     def put_back(y: Tensor) -> Tensor:
         if layout.outer is not None:
@@ -239,7 +239,7 @@ def _without_layouts(layer: nn.Module, args: tuple, kwargs: dict, documents: Lay
         kwargs["target_mask"] = repack(kwargs["target_mask"], documents, documents.by_row())
     known = ("mask", "context", "context_mask", "target_mask")
     others = [*args[2:], *(value for name, value in kwargs.items() if name not in known)]
-    if sum(isinstance(other, Tensor) and other.ndim > 0 for other in others) > (not args):
+    if sum(isinstance(other, Tensor) and other.ndim > 0 for other in others) > int(len(args) == 0):
         raise TypeError(
             f"{type(layer).__name__} is given a row for each document, and its other tensors would "
             "not line up with those. Join them to x, or have the layer set takes_layout."
@@ -266,6 +266,6 @@ def _output_mask_for_layouts(method: Callable) -> Callable:
         if (after := method(self, before)) is before:
             return mask
         layout = layout_of(check_mask(after, name=f"{type(self).__name__}.output_mask"))
-        return layout if mask.outer is None else layout.packed()
+        return layout.like(mask)
 
     return output_mask

@@ -51,14 +51,15 @@ class MaskedSequential(MaskedLayer, nn.Sequential):
     ) -> Tensor:
         given = as_layout(mask, x)
         packed = given.packed()
-        out, layout = self._run(repack(x, given, packed), packed, cache, context, context_mask)
+        x = repack(x, given, packed)
+        out, layout = self._run(x, packed, cache, context, context_mask)
         if layout is None:
             return out
         if layout is packed:
-            return x.clone() if out is x else repack(out, packed, given)
+            return repack(x.clone() if out is x else out, packed, given)
         if cache is not None:
             cache.resize(layout)
-        return repack(out, layout, layout.by_row() if given.outer is None else layout)
+        return repack(out, layout, layout.like(given))
 
     def _run(
         self, x: Tensor, layout: Layout, cache: KVCache | None, context: Any, context_mask: Mask
@@ -79,11 +80,12 @@ class MaskedSequential(MaskedLayer, nn.Sequential):
 
     def _output_layout(self, layout: Layout) -> Layout:
         """The layout after the last layer, or the one that the pool sees."""
+        after = layout
         for layer in self:
-            layout = layout_after(layer, layout)
+            after = layout_after(layer, after)
             if ends_time(layer):
                 break
-        return layout
+        return layout if after is layout else after.like(layout)
 
     @property
     def takes_context(self) -> bool:  # type: ignore[override]
