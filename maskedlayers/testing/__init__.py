@@ -1,6 +1,6 @@
 """Find masking leaks in any `nn.Module`. Each check is one line for a test suite."""
 
-from maskedlayers.testing.leaks import check_causal, check_padding
+from maskedlayers.testing.leaks import check_cache, check_causal, check_documents, check_padding
 from maskedlayers.testing.report import LeakError
 
-__all__ = ["LeakError", "check_causal", "check_padding"]
+__all__ = ["LeakError", "check_cache", "check_causal", "check_documents", "check_padding"]

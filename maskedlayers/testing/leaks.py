@@ -1,22 +1,27 @@
-"""The checks: run each probe in evaluation and in training, and explain the first that fails."""
+"""The checks: which probes each one runs, and in which modes."""
 
 import inspect
-import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from maskedlayers.core.checks import describe
-from maskedlayers.core.masks import as_mask
-from maskedlayers.layers.base import MaskedPool
-from maskedlayers.layers.containers import MaskedSequential
+import maskedlayers as ml
+from maskedlayers import KVCache, MaskedPool, MaskedSequential, as_mask
+from maskedlayers.checks import describe
 from maskedlayers.testing import probes
-from maskedlayers.testing.probes import Batch, Probe
-from maskedlayers.testing.report import leak_error
-from maskedlayers.testing.subject import CallModule, Subject, differs
-from maskedlayers.testing.tracing import Trace, blame
+from maskedlayers.testing.axes import OutputMask
+from maskedlayers.testing.batch import Batch
+from maskedlayers.testing.culprit import Culprit
+from maskedlayers.testing.examination import Examination, examining
+from maskedlayers.testing.gradients import check_input_gradient, check_parameter_gradients
+from maskedlayers.testing.report import leak_error, worst
+from maskedlayers.testing.subject import CallBatch
+
+CallModule = Callable[[Any, Tensor, Tensor], Any]
 
 
 def check_padding(
@@ -25,19 +30,23 @@ def check_padding(
     mask: Tensor,
     *,
     call: CallModule | None = None,
+    output_mask: OutputMask | None = None,
     strict: bool = False,
     tolerance: float | None = None,
 ) -> None:
     """Raise `LeakError` if padding affects the module's real outputs or receives a gradient.
 
-    The module is tried in evaluation and in training, and left as it was. A check that could
-    prove nothing raises `ValueError`.
+    Each row must give what it gives alone, with the kind of padding that `mask` has. The module is
+    tried in evaluation and in training, and left as it was. A check that could prove nothing raises
+    `ValueError`, and a warning names whatever else could not be checked.
 
     Args:
         x: floats or token ids, (batch, time, ...). The batch is never made wider than this.
-        mask: True or 1 at real tokens. If it has no padding, the rows are shortened.
-        call: `call(module, x, mask)`, in place of `module(x, mask)`. The output, or the first
-            tensor in it, is (batch, time, ...) or pooled.
+        mask: True or 1 at real tokens. If it has no padding, the rows are shortened on the right.
+        call: `call(module, x, mask)`, in place of `module(x, mask)`. Every tensor in the output is
+            checked, whether bare or in tuples, lists, dicts and dataclasses.
+        output_mask: a function from a bool mask to the output's. Only a module that changes the
+            length and accepts just one width needs it.
         strict: also check left padding, holes, NaN in the padding, empty rows, other rows, zero
             outputs and parameter gradients.
         tolerance: the relative difference to put down to rounding. By default it suits the dtype.
@@ -46,27 +55,21 @@ def check_padding(
     >>> x, mask = torch.randn(2, 3, 4), torch.tensor([[1, 1, 1], [1, 0, 0]])
     >>> check_padding(MaskedMeanPool(), x, mask, strict=True)
     """
-    with _examining(module, x, mask, call, tolerance) as (subject, batch):
-        batch = probes.with_padding(batch)
-        for subject.training in (False, True):
-            _compare(subject, probes.content_probes(batch), "padding")
-            judged = _compare(subject, probes.amount_probes(batch), "padding")
-            if not judged and not subject.training:
-                warnings.warn(
-                    "the amount of padding was not checked: the module refuses a narrower batch, "
-                    "or is random in evaluation mode",
-                    stacklevel=2,
-                )
-            _check_numbers(subject, batch)
-            _check_input_gradient(subject, batch, strict=False)
-            # A model that uses batch statistics even in evaluation owes nothing to a row alone.
-            if not subject.training and _holds(subject, probes.other_rows_probe(batch)):
-                _compare(subject, [probes.alone_probe(batch)], "padding")
-        for subject.training in (False, True) if strict else ():
-            for probe in _compare(subject, probes.strict_probes(batch, subject.pooled), "padding"):
-                _check_zeros(subject, probe.after)
-                _check_input_gradient(subject, probe.after, strict=True)
-                _check_parameter_gradients(subject, probe)
+    batch = probes.with_padding(_batch(x, mask))
+    feed, moves = _with_mask(module, call, mask), probes.move_probes(batch) if strict else ()
+    with examining(module, feed, batch, tolerance, output_mask, moves) as exam:
+        for _ in exam.modes():
+            exam.compare(probes.content_probes(batch), "padding")
+            exam.check_numbers()
+            _check_amount(exam, strict)
+            check_input_gradient(exam, batch, strict=False)
+        for _ in exam.modes() if strict else ():
+            pooled = not all(axes.time for axes in exam.outputs.axes.values())
+            for probe in exam.compare(probes.strict_probes(batch, pooled), "padding"):
+                _check_zeros(exam, probe.after)
+                check_input_gradient(exam, probe.after, strict=True)
+                if exam.holds(probe):  # Otherwise random numbers differ between the two.
+                    check_parameter_gradients(exam, probe)
 
 
 def check_causal(
@@ -75,6 +78,7 @@ def check_causal(
     mask: Tensor | None = None,
     *,
     call: CallModule | None = None,
+    output_mask: OutputMask | None = None,
     tolerance: float | None = None,
 ) -> None:
     """Raise `LeakError` if an output depends on a later token. Arguments as for `check_padding`.
@@ -87,15 +91,113 @@ def check_causal(
     """
     if call is None and mask is None and _takes_one_argument(module):
         call = lambda module, x, _: module(x)  # noqa: E731
-    with _examining(module, x, mask, call, tolerance) as (subject, batch):
-        if subject.pooled:
-            raise ValueError("cannot check a pooled output for causality. Check the layers before.")
-        if batch.mask.sum(1).max() < 2:
-            raise ValueError("this check would prove nothing: give a row at least two real tokens.")
-        for subject.training in (False, True):
-            for probe in probes.future_probes(batch):
-                _compare(subject, [probe], "future")
-            _check_numbers(subject, batch)
+    batch = _batch(x, mask)
+    if batch.lengths.max() < 2:
+        raise ValueError("this check would prove nothing: give a row at least two real tokens.")
+    with examining(module, _with_mask(module, call, mask), batch, tolerance, output_mask) as exam:
+        *changed, shortened = probes.future_probes(batch)
+        for _ in exam.modes():
+            _leave_out_pooled(exam)
+            exam.compare(changed, "future")
+            if not exam.subject.training and not exam.compare([shortened], "future"):
+                exam.unchecked.append(f"the number of later tokens was not checked: {_REFUSED}")
+            exam.check_numbers()
+
+
+def check_cache(
+    model: nn.Module,
+    x: Tensor,
+    *,
+    call: Callable[[Any, Tensor, Tensor, KVCache | None], Any] | None = None,
+    tolerance: float | None = None,
+) -> None:
+    """Raise `LeakError` unless chunks fed through a `KVCache` equal the full pass, in evaluation.
+
+    `x` has no padding. It is fed in chunks of several sizes, on even rows and on uneven ones. The
+    model is called as `model(x, mask, cache=cache)`, or through `call(model, x, mask, cache)`. For
+    the full pass `cache` is None.
+
+    >>> from maskedlayers.models import GPT
+    >>> check_cache(GPT(50, 8, num_heads=2, num_layers=1), torch.randint(50, (2, 9)))
+    """
+    feed = call or (lambda model, x, mask, cache: model(x, mask, cache=cache))
+    batch = _batch(x, None)
+    if len(batch.x) == 1:  # It takes two rows to be uneven.
+        batch = batch.take([0, 0])
+    with examining(
+        model, lambda b, cache: feed(model, b.x, b.mask, cache), batch, tolerance
+    ) as exam:
+        _leave_out_pooled(exam)
+        exam.check_numbers()
+        exam.compare(probes.cache_probes(batch), "cache")
+
+
+def check_documents(
+    module: nn.Module,
+    x: Tensor,
+    documents: Tensor,
+    *,
+    call: CallModule | None = None,
+    tolerance: float | None = None,
+) -> None:
+    """Raise `LeakError` if a packed document depends on its neighbours or on its place in the row.
+
+    `documents` is (batch, time) integers: 0 marks padding, and a document starts where the id
+    changes. The module is called as `module(x, Layout(documents != 0, documents=documents))`, or
+    through `call(module, x, documents)`. Its output has the tokens' slots, or else one vector or
+    one row for each document, in reading order.
+
+    >>> from maskedlayers import EncoderBlock
+    >>> documents = torch.tensor([[1, 1, 2, 2, 2], [1, 2, 2, 0, 0]])
+    >>> check_documents(EncoderBlock(8, 2), torch.randn(2, 5, 8), documents)
+    """
+    if (
+        not isinstance(documents, Tensor)
+        or documents.is_floating_point()
+        or documents.dtype == torch.bool
+    ):
+        raise TypeError(
+            f"documents must be integer ids (batch, time), with 0 at padding, got "
+            f"{describe(documents)}. For a mask, use check_padding."
+        )
+    feed = call or (lambda module, x, ids: module(x, ml.Layout(ids != 0, documents=ids)))
+
+    def call_batch(batch: Batch, _: KVCache | None) -> Any:
+        ids = batch.mask if batch.documents is None else batch.documents
+        return feed(module, batch.x, ids.to(documents.dtype, copy=True))
+
+    batch = _batch(x, as_mask(documents != 0, x, name="documents"))
+    batch = Batch(batch.x, batch.mask, documents=documents)
+    apart = batch.apart()
+    if len(apart.mask) == batch.mask.any(1).sum():
+        raise ValueError("this check would prove nothing: put at least two documents in a row.")
+    with examining(module, call_batch, apart, tolerance) as exam:
+        candidates = list(probes.document_probes(batch))
+        for _ in exam.modes():
+            accepted = exam.compare(candidates, "documents")
+            if not exam.subject.training and len(accepted) < len(candidates):
+                exam.unchecked.append(f"not every document was checked alone: {_REFUSED}")
+            exam.check_numbers()
+
+
+_REFUSED = "the module refuses the smaller batch"
+
+
+def _batch(x: Tensor, mask: Tensor | None) -> Batch:
+    real = as_mask(mask, x).clone()
+    if real.shape[1] < 2 or not real.any() or not x[real].isfinite().all():
+        raise ValueError(
+            f"this check would prove nothing on {int(real.sum())} real tokens in a batch of "
+            f"shape {tuple(real.shape)}. It needs two slots or more, and finite real tokens."
+        )
+    return Batch(x.detach().clone(), real)
+
+
+def _with_mask(module: nn.Module, call: CallModule | None, mask: Tensor | None) -> CallBatch:
+    """The module gets its masks in the dtype of the user's."""
+    feed = call or (lambda module, x, mask: module(x, mask))
+    dtype = mask.dtype if isinstance(mask, Tensor) else torch.bool
+    return lambda batch, _: feed(module, batch.x, batch.mask.to(dtype))
 
 
 def _takes_one_argument(module: nn.Module) -> bool:
@@ -106,160 +208,56 @@ def _takes_one_argument(module: nn.Module) -> bool:
     return True
 
 
-@contextmanager
-def _examining(
-    module: nn.Module,
-    x: Tensor,
-    mask: Tensor | None,
-    call: CallModule | None,
-    tolerance: float | None,
-) -> Iterator[tuple[Subject, Batch]]:
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"module must be an nn.Module, got {describe(module)}")
-    with torch.inference_mode(False), torch.no_grad():
-        real = as_mask(mask, x).clone()
-        batch = Batch(x.detach().clone(), real)
-        if real.shape[1] < 2 or not real.any() or not batch.x[real].isfinite().all():
-            raise ValueError(
-                f"this check would prove nothing on {int(real.sum())} real tokens in a batch of "
-                f"shape {tuple(real.shape)}. It needs two slots or more, and finite real tokens."
-            )
-        dtype = torch.bool if mask is None else mask.dtype
-        subject = Subject(module, call or (lambda m, x, mask: m(x, mask)), dtype, tolerance)
-        try:
-            subject.survey(batch)
-            if not subject.responds(batch):
-                raise ValueError(
-                    "this check would prove nothing: the real outputs are the same for any input. "
-                    "Use longer rows, or weights that are not zero."
-                )
-            yield subject, batch
-        finally:
-            subject.restore()
+def _leave_out_pooled(exam: Examination) -> None:
+    timed = {key: axes for key, axes in exam.outputs.axes.items() if axes.time}
+    if not timed:
+        fix = "Check the layers before the pool."
+        if exam.outputs.survey.one_width:
+            fix += " If it is not pooled, but has a length of its own, pass output_mask=."
+        raise ValueError(f"a pooled output has no earlier and later to compare. {fix}")
+    pooled = [key for key in exam.outputs.axes if key not in timed]
+    exam.unchecked += [f"{key} was not checked: it has no time axis" for key in pooled]
+    exam.outputs.axes = timed
 
 
-def _compare(subject: Subject, candidates: Iterable[Probe], kind: str) -> list[Probe]:
-    """Raise for the first probe that fails. Returns those that could be judged."""
-    judged = []
-    for probe in candidates:
-        if subject.training and not probe.in_training:
-            continue
-        try:
-            before, after = subject.real(probe.before), subject.real(probe.after)
-        except Exception as error:
-            if probe.narrows:
-                continue
-            error.add_note(f"Raised while checking whether outputs depend on {probe.cause}.")
-            raise
-        wrong = differs(before, after, subject.tolerance(moved=probe.moves_tokens))
-        if not wrong.any():
-            judged.append(probe)
-        # The same seed gives the same draws only while every token keeps its slot.
-        elif not (probe.moves_tokens and subject.is_random(probe.before)):
-            gaps = torch.where(wrong, (before.float() - after.float()).abs(), 0)
-            size, place = _worst(gaps, subject.output_mask(probe.before.watched), probe.rows)
-            finding = f"Real outputs depend on {probe.cause}, {_mode(subject)}.\n"
-            finding += f"  They change by up to {size}, at {place}."
-            raise leak_error(subject.module, kind, finding, *_blame_change(subject, probe))
-    return judged
+def _check_alone(exam: Examination, strict: bool) -> bool:
+    """Returns whether the module accepted every row."""
+    batch, parts = exam.batch, exam.subject.module.modules()
+    rows_mix = False
+    with suppress(Exception):  # It may refuse random tokens. Then it gets the stricter probe.
+        rows_mix = not all(map(exam.holds, probes.other_rows_probes(batch)))
+    if rows_mix:
+        # A layer that takes the rows for time steps may meet the padding in one order only.
+        rows = batch.rows.flatten().flip(0).tolist()
+        turned = probes.content_probes(batch.take(rows))
+        exam.compare([replace(probe, rows=rows) for probe in turned], "padding")
+    # Batch statistics in evaluation are the one good reason to mix them.
+    if rows_mix and not strict and all(getattr(p, "track_running_stats", True) for p in parts):
+        exam.unchecked.append(
+            "the rows affect each other in evaluation mode, so a row alone was not checked "
+            "against its batch. strict=True names the submodule that mixes them"
+        )
+    alone = list(probes.alone_probes(batch, rows_mix=rows_mix))
+    return len(exam.compare(alone, "padding")) == len(alone)
 
 
-def _holds(subject: Subject, probe: Probe) -> bool:
-    before, after = subject.real(probe.before), subject.real(probe.after)
-    return not differs(before, after, subject.tolerance(moved=probe.moves_tokens)).any()
+def _check_amount(exam: Examination, strict: bool) -> None:
+    alone = exam.subject.training or _check_alone(exam, strict)
+    if not exam.compare(probes.amount_probes(exam.batch), "padding"):
+        mode = "" if exam.outputs.survey.one_width else f" {exam.subject.mode}"
+        exam.unchecked.append(f"the amount of padding was not checked{mode}: {_REFUSED}")
+    elif not alone:
+        exam.unchecked.append(f"not every row was checked alone: {_REFUSED}")
 
 
-def _blame_change(subject: Subject, probe: Probe) -> tuple[str, list[str]]:
-    first, second = Trace(probe.before.watched), Trace(probe.after.watched)
-    subject.run(probe.before, trace=first)
-    subject.run(probe.after, trace=second)
-
-    def same(a: Tensor, b: Tensor) -> bool:
-        # A leak may start smaller than it ends. While tokens stay in their slots, even half
-        # precision repeats exactly.
-        tolerance = subject.tolerance(moved=True) / 4 if probe.moves_tokens else 1e-5
-        return a.shape == b.shape and not differs(a, b, tolerance).any()
-
-    def judge(a: Tensor, b: Tensor) -> bool | None:
-        views, others = first.views(a), second.views(b)
-        readings = [same(views[key], others[key]) for key in views.keys() & others.keys()]
-        return False if same(a, b) or any(readings) else True if readings else None
-
-    return blame(first.root, second.root, judge)
-
-
-def _blame_where(
-    trace: Trace, shows: Callable[[Tensor], Tensor], *, padding: bool
-) -> tuple[str, list[str]]:
-    def judge(tensor: Tensor, _: Tensor) -> bool | None:
-        views = trace.views(tensor, padding=padding).values()
-        return all(shows(view).any() for view in views) if views else None
-
-    return blame(trace.root, trace.root, judge, backward=trace.gradients)
-
-
-def _check_numbers(subject: Subject, batch: Batch) -> None:
-    """NaN compares as unchanged, so it could hide a leak. Fused kernels have NaN of their own."""
-    real = subject.run(batch, fused=not subject.training)[subject.output_mask(batch.mask)]
-    if real.isnan().any():
-        _, place = _worst(real.isnan().float(), subject.output_mask(batch.mask))
-        subject.run(batch, trace=(trace := Trace(batch.mask)))
-        finding = f"Real outputs are NaN, {_mode(subject)}, first at {place}."
-        culprit = _blame_where(trace, torch.isnan, padding=False)
-        raise leak_error(subject.module, "nan", finding, *culprit)
-
-
-def _check_input_gradient(subject: Subject, batch: Batch, *, strict: bool) -> None:
-    if not batch.x.is_floating_point():
-        return
-    trace = Trace(batch.mask, gradients=True)
-    if (gradient := subject.gradients(batch, trace).get("")) is None:
-        return
-    # NaN here can come from padded outputs, which a model is free to leave undefined.
-    size = gradient[batch.mask].nan_to_num(0, 0, 0).abs().max() * subject.tolerance(moved=False)
-
-    def shows(values: Tensor) -> Tensor:
-        return values != 0 if strict else values.abs() > size
-
-    if (wrong := shows(padded := gradient[~batch.mask])).any():
-        gap, place = _worst(torch.where(wrong, padded.abs(), 0), ~batch.mask)
-        finding = f"The padding receives a gradient, {_mode(subject)}: up to {gap}, at {place}."
-        culprit = _blame_where(trace, shows, padding=True)
-        raise leak_error(subject.module, "gradient", finding, *culprit)
-
-
-def _check_zeros(subject: Subject, batch: Batch) -> None:
-    unreal = ~subject.output_mask(batch.mask)
-    padded = subject.run(batch)[unreal]
+def _check_zeros(exam: Examination, batch: Batch) -> None:
+    subject, axes = exam.subject, exam.outputs.axes[exam.outputs.main]
+    reading = exam.outputs.read(subject.run(batch), exam.outputs.main)
     # The contract ends at a pool, and what follows one may add a bias to an empty row.
     stacked = any(isinstance(m, MaskedSequential) and m.ends_time for m in subject.module.modules())
-    may_follow = subject.pooled and (stacked or not isinstance(subject.module, MaskedPool))
-    if (wrong := ~padded.isfinite() if may_follow else padded != 0).any():
-        gap, place = _worst(torch.where(wrong, padded.abs(), 0), unreal)
-        finding = f"Padded outputs are not zero, {_mode(subject)}: up to {gap}, at {place}."
-        raise leak_error(subject.module, "zero", finding, "")
-
-
-def _check_parameter_gradients(subject: Subject, probe: Probe) -> None:
-    before, after = subject.gradients(probe.before), subject.gradients(probe.after)
-    # One scale for all, as some gradients (a key's bias) are nothing but rounding.
-    names = [name for name in before if name and before[name].numel()]
-    scale = max((float(before[name].nan_to_num(0, 0, 0).abs().max()) for name in names), default=0)
-    for name in reversed(names):
-        gap = float((before[name] - after[name]).abs().max())
-        if not gap <= scale * subject.tolerance(moved=True):
-            finding = f"The gradient of '{name}' depends on {probe.cause}, {_mode(subject)}.\n"
-            finding += f"  It changes by up to {gap:.3g}."
-            raise leak_error(subject.module, "gradient", finding, name.rpartition(".")[0])
-
-
-def _worst(gaps: Tensor, where: Tensor, rows: Tensor | None = None) -> tuple[str, str]:
-    """The size and place of the largest of `gaps`, which has an entry for each True in `where`."""
-    gaps = gaps.reshape(len(gaps), -1).amax(1)
-    row, *position = where.nonzero()[gaps.argmax()].tolist()
-    place = f"row {row if rows is None else int(rows[row])}"
-    return f"{float(gaps.max()):.3g}", place + "".join(f", position {p}" for p in position)
-
-
-def _mode(subject: Subject) -> str:
-    return "in training mode" if subject.training else "in evaluation mode"
+    may_follow = not axes.time and (stacked or not isinstance(subject.module, MaskedPool))
+    values = reading.values
+    if (wrong := ~reading.real & (~values.isfinite() if may_follow else values != 0)).any():
+        gap, place = worst(torch.where(wrong, values.float().abs(), 0), exam.outputs.main, axes)
+        finding = f"Padded outputs are not zero, {subject.mode}: up to {gap}, at {place}."
+        raise leak_error(subject.module, "zero", finding, Culprit(""))

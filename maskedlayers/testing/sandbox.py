@@ -1,11 +1,13 @@
 """Running someone's module repeatably, and leaving it as it was found."""
 
 import copy
+import inspect
+import pickle
 import random
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -42,6 +44,11 @@ class Snapshot:
                 tensor.data.copy_(value)  # Through .data, so that a pending backward still runs.
 
 
+def generator(seed: int, device: torch.device) -> torch.Generator:
+    """Far from the seeds that people choose, so that its draws are not the input over again."""
+    return torch.Generator(device).manual_seed(seed + 0x5EED5EED)
+
+
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed torch's, Python's and NumPy's global generators, and put them back afterwards."""
@@ -50,9 +57,9 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
     devices = [] if device.type == "cpu" else [device]
     with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
         try:
-            torch.default_generator.manual_seed(seed)
+            torch.set_rng_state(generator(seed, torch.device("cpu")).get_state())
             for each in devices:
-                state = torch.Generator(each).manual_seed(seed).get_state()
+                state = generator(seed, each).get_state()
                 torch.get_device_module(each).set_rng_state(state, each)
             random.seed(seed)
             if numpy:
@@ -64,8 +71,63 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
                 numpy.random.set_state(numpy_state)
 
 
-class NoDropout(TorchFunctionMode):
-    """Switches off torch's dropout, and nothing else that training mode does."""
+def random_state(device: torch.device) -> tuple:
+    """A value that changes whenever one of the generators that `seeded` seeds is drawn from."""
+    states = [torch.get_rng_state()]
+    if device.type != "cpu":
+        states.append(torch.get_device_module(device).get_rng_state(device))
+    numpy = sys.modules.get("numpy")
+    return (
+        [s.tolist() for s in states],
+        random.getstate(),
+        numpy and pickle.dumps(numpy.random.get_state()),
+    )
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """A tolerance wide enough for TF32's rounding would let small leaks pass."""
+    matmul: Any = torch.backends.cuda.matmul
+    cudnn: Any = torch.backends.cudnn
+    off: bool | str
+    with ExitStack() as undo:
+        try:
+            if torch.get_float32_matmul_precision() == "medium":  # No switch can restore this.
+                torch.set_float32_matmul_precision("highest")
+                undo.callback(torch.set_float32_matmul_precision, "medium")
+            owners = [each for each in (matmul, cudnn) if each.allow_tf32]
+            name, off = "allow_tf32", False
+        except RuntimeError:  # torch refuses to read these once its newer switches have been used.
+            owners = [s for s in (matmul, cudnn.conv, cudnn.rnn) if s.fp32_precision == "tf32"]
+            name, off = "fp32_precision", "ieee"
+        for owner in owners:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, off)
+        yield
+
+
+def eagerly() -> AbstractContextManager:
+    """Compiled code would skip our hooks, and spend the user's recompiles on our shapes."""
+    compiled = "torch._dynamo" in sys.modules  # It takes seconds to import.
+    return torch.compiler.set_stance("force_eager") if compiled else nullcontext()
+
+
+def switch_off_dropout(part: Any) -> None:
+    """By attribute, which also reaches an RNN's kernel and checkpointing's second pass."""
+    if isinstance(part, nn.modules.dropout._DropoutNd):
+        part.p = 0.0
+    if isinstance(vars(part).get("dropout"), float):
+        part.dropout = 0.0
+    if isinstance(part, nn.RNNBase):  # cuDNN has no backward in evaluation mode.
+        part.training = True
+
+
+class Steady(TorchFunctionMode):
+    """Switches off torch's dropout. `hold_noise` makes its noise the same for every shape."""
+
+    def __init__(self, hold_noise: bool) -> None:
+        super().__init__()
+        self.hold_noise = hold_noise
 
     def __torch_function__(
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
@@ -78,12 +140,20 @@ class NoDropout(TorchFunctionMode):
                 args = (*args[:4], 0.0, *args[5:])
             else:
                 kwargs["dropout_p"] = 0.0
-        elif func is torch.dropout or func in _DROPOUTS:
+        elif func in _DROPOUTS:
             return args[0] if args else kwargs["input"]
+        elif func in _NOISES and self.hold_noise:
+            noise = func(*args, **kwargs)
+            noise.data.fill_(0.5)  # This keeps a layer, whichever way a drop rate is compared.
+            return noise
+        elif func == _SET_REQUIRES_GRAD and args[0].requires_grad and args[1]:
+            return None  # Speech models set it on their input, which torch allows only on a leaf.
         return func(*args, **kwargs)
 
 
 _DROPOUTS = (
-    *(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d),
+    *(torch.dropout, F.dropout, F.dropout1d, F.dropout2d, F.dropout3d),
     *(F.alpha_dropout, F.feature_alpha_dropout),
 )
+_NOISES = (torch.rand, torch.rand_like, torch.randn, torch.randn_like)
+_SET_REQUIRES_GRAD = inspect.getattr_static(torch.Tensor, "requires_grad").__set__

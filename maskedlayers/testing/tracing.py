@@ -1,126 +1,106 @@
-"""Following a leak down the module tree to the first submodule that shows it."""
+"""Recording what goes into and comes out of each submodule in one run."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, is_dataclass
 from functools import partial
-from itertools import combinations
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils._pytree import tree_map
 
-# Whether a tensor shows the leak, given its twin from the other run. None: its layout is unknown.
-Judge = Callable[[Tensor, Tensor], bool | None]
+from maskedlayers.testing.sandbox import random_state
+
+
+def leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """What nested tuples, lists, dicts and dataclasses hold, named as Python would reach it."""
+    if is_dataclass(value) and not isinstance(value, type):
+        for attribute, item in vars(value).items():
+            yield from leaves(item, f"{name}.{attribute}")
+    elif isinstance(value, Mapping | tuple | list) and not isinstance(value, PackedSequence):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from leaves(item, f"{name}[{key!r}]")
+    else:
+        yield name, value
+
+
+def is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
 
 
 @dataclass
 class Call:
-    """One call of a submodule: the first tensor in, the first one out, and the calls it made."""
+    """One call of a submodule: the keys of its float tensors, and the calls that it made."""
 
     name: str
-    tensors: dict[str, Tensor] = field(default_factory=dict)
+    inputs: list[str] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)
     children: list["Call"] = field(default_factory=list)
 
-
-def first_tensor(value: Any) -> Tensor | None:
-    """The main result of a call, whether it is bare or in a tuple, a dict or a dataclass."""
-    if isinstance(value, Tensor):
-        return value
-    if hasattr(value, "__dataclass_fields__"):
-        value = vars(value)
-    items = value.values() if isinstance(value, Mapping) else value
-    if isinstance(value, Mapping | tuple | list):
-        return next((t for item in items if (t := first_tensor(item)) is not None), None)
-    return None
+    def walk(self) -> Iterator["Call"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
 
 
 class Trace:
-    """Records one run's calls: the tensors, or with `gradients` what backward later gives them."""
+    """Keeps the tensors, or with `gradients` what backward later gives them.
 
-    def __init__(self, watched: Tensor, *, gradients: bool = False) -> None:
-        self.root, self.gradients = Call(""), gradients
-        self.masks = [watched]
+    A key means the same tensor in every run. The one named by `disturb` is passed on changed.
+    """
+
+    def __init__(self, *, gradients: bool = False, disturb: str = "") -> None:
+        self.root, self.gradients, self.disturb = Call(""), gradients, disturb
+        self.tensors: dict[str, Tensor] = {}
+        self.random: set[str] = set()
+        """The submodules whose own code drew random numbers."""
         self._open = [self.root]
+        self._calls: Counter[str] = Counter()
 
-    def attach(self, module: nn.Module) -> None:
+    @property
+    def current(self) -> str:
+        """The submodule whose own code is running, or raised."""
+        return self._open[-1].name
+
+    def attach(self, module: nn.Module, device: torch.device) -> None:
+        self._device, self._state = device, random_state(device)
         for name, part in module.named_modules():
             if name and not isinstance(part, torch.jit.ScriptModule):
                 part.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True)
                 part.register_forward_hook(self._exit)
 
-    def views(self, tensor: Tensor, *, padding: bool = False) -> dict[Any, Tensor]:
-        """The real (or padded) entries of a tensor, for each way of reading its axes."""
-        views: dict[Any, Tensor] = {}
-        for index, mask in enumerate(self.masks):
-            flat = tensor.shape[:1] == (mask.numel(),)
-            for shaped in [tensor, *([tensor.unflatten(0, mask.shape)] if flat else [])]:
-                for axes, real in _readings(shaped, mask):
-                    views[index, axes] = shaped.masked_select(~real if padding else real)
-        rows = self.masks[0].any(1)
-        if tensor.shape[:1] == rows.shape and sum(size > 1 for size in tensor.shape[1:]) <= 1:
-            views["pooled"] = tensor[~rows if padding else rows]
-        return views
+    def note_draws(self) -> None:
+        before, self._state = self._state, random_state(self._device)
+        if self._state != before:
+            self.random.add(self.current)
 
     def _enter(self, name: str, _: nn.Module, args: tuple, kwargs: dict) -> None:
-        self._open[-1].children.append(Call(name))
-        self._open.append(self._open[-1].children[-1])
-        self._record("in", (args, kwargs))
+        self.note_draws()
+        self._calls[name] += 1
+        self._open[-1].children.append(call := Call(name))
+        self._open.append(call)
+        call.inputs = [*self._record((*args, *kwargs.values()), "in", limit=1)]
 
-    def _exit(self, part: Any, args: tuple, output: Any) -> None:
-        self._record("out", output)
-        self._open.pop()
-        x, y = first_tensor(args), first_tensor(output)
-        if hasattr(part, "output_mask") and x is not None and y is not None:
-            known = {mask.shape: mask for mask in self.masks}
-            if x.shape[:2] in known and y.shape[:2] not in known and y.ndim > 2:
-                self.masks.append(part.output_mask(known[x.shape[:2]]).bool())
+    def _exit(self, _: nn.Module, args: tuple, output: Any) -> Any:
+        self.note_draws()
+        found = self._record(output, "out", limit=None)
+        self._open.pop().outputs = [*found]
+        if self.disturb in found:
+            return tree_map(lambda t: 2 * t + 1 if t is found[self.disturb] else t, output)
+        return None
 
-    def _record(self, side: str, value: Any) -> None:
-        tensor, tensors = first_tensor(value), self._open[-1].tensors
-        if tensor is None or tensor.is_nested or not tensor.is_floating_point():
-            return
-        if not self.gradients:
-            tensors[side] = tensor.detach().clone()
-        elif tensor.requires_grad:
-            tensor.register_hook(partial(tensors.__setitem__, side))
-
-
-def _readings(tensor: Tensor, mask: Tensor) -> Iterator[tuple[tuple[int, ...], Tensor]]:
-    """Each choice of a batch axis and one or two time axes, with `mask` laid along them."""
-
-    def lay(batch: int, time: int) -> Tensor:
-        shape = [1] * tensor.ndim
-        shape[batch], shape[time] = mask.shape
-        return (mask if batch < time else mask.T).reshape(shape)
-
-    for batch in (axis for axis, size in enumerate(tensor.shape) if size == mask.shape[0]):
-        times = [a for a, size in enumerate(tensor.shape) if size == mask.shape[1] and a != batch]
-        for time in times:
-            yield (batch, time), lay(batch, time)
-        if tensor.ndim > 3:  # Attention scores.
-            for query, key in combinations(times, 2):
-                yield (batch, query, key), lay(batch, query) & lay(batch, key)
-
-
-def blame(call: Call, twin: Call, judge: Judge, *, backward: bool = False) -> tuple[str, list[str]]:
-    """Within a call that leaks, the first submodule that turns a clean tensor into a leaking one.
-
-    If a child is handed a leaking tensor, or no child leaks, the caller's own code did it. Also
-    returns the children passed over because their output could not be read.
-    """
-    pairs = [(a, b) for a, b in zip(call.children, twin.children, strict=False) if a.name == b.name]
-    unread = []
-    for child, other in reversed(pairs) if backward else pairs:
-        given, made = (
-            judge(child.tensors[side], other.tensors[side])
-            if side in child.tensors and side in other.tensors
-            else False
-            for side in (("out", "in") if backward else ("in", "out"))
-        )
-        if given:
-            break
-        if made:
-            return blame(child, other, judge, backward=backward)
-        if made is None and given is False:
-            unread.append(child.name)
-    return call.name, unread
+    def _record(self, value: Any, side: str, limit: int | None) -> dict[str, Tensor]:
+        name = self.current
+        floats = [
+            (key, leaf)
+            for key, leaf in leaves(value, f"{name} {self._calls[name]} {side}")
+            if is_dense(leaf) and leaf.is_floating_point()
+        ][:limit]
+        for key, tensor in floats:
+            if not self.gradients:
+                self.tensors[key] = tensor.detach().clone()
+            elif tensor.requires_grad and not isinstance(tensor, nn.Parameter):
+                tensor.register_hook(partial(self.tensors.__setitem__, key))
+        return dict(floats)

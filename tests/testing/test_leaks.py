@@ -1,6 +1,8 @@
 import copy
 import random
 import threading
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -14,36 +16,10 @@ from maskedlayers.functional import masked_mean
 from maskedlayers.models import SequenceEncoder
 from maskedlayers.testing import LeakError, check_causal, check_padding
 from tests.cases import close
+from tests.testing.parts import Model, Part, channels_first
 
 MASK = ml.lengths_to_mask([12, 7, 9])
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-
-
-class Part(nn.Module):
-    """`function(x, mask, inner)` as a module."""
-
-    def __init__(self, function, inner=None):
-        super().__init__()
-        self.function, self.inner = function, inner
-
-    def forward(self, x, mask=None):
-        return self.function(x, mask, self.inner)
-
-
-class Model(nn.Module):
-    """A suspect among innocent layers."""
-
-    def __init__(self, part):
-        super().__init__()
-        self.before, self.dropout = nn.Linear(8, 8), nn.Dropout(0.5)
-        self.part, self.after = part, nn.Linear(8, 4)
-
-    def forward(self, x, mask=None):
-        return self.after(self.dropout(self.part(self.dropout(self.before(x)), mask)))
-
-
-def channels_first(inner):
-    return Part(lambda x, mask, inner: inner(x.mT).mT, inner)
 
 
 def torch_encoder(**options):
@@ -183,6 +159,7 @@ def test_torchs_encoder_passes_when_masked_right(dtype, options):
 
 @dtypes
 @pytest.mark.parametrize("name", ["bert", "gpt2"])
+@pytest.mark.filterwarnings("ignore:.*DynamicCache")
 def test_transformers_models_pass_at_their_length_limit(name, dtype):
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 50}
     config = transformers.AutoConfig.for_model(name, max_position_embeddings=12, **sizes)
@@ -245,7 +222,8 @@ def clean(x, mask):
 )
 def test_strict_asks_for_the_whole_contract(function, message):
     model, x = Part(function, nn.Linear(8, 8)), torch.randn(3, 12, 8)
-    check_padding(model, x, MASK)
+    with pytest.warns(match="rows affect") if message == "the other rows" else nullcontext():
+        check_padding(model, x, MASK)
     with pytest.raises(LeakError, match=message):
         check_padding(model, x, MASK, strict=True)
 
@@ -257,8 +235,7 @@ def test_strict_asks_for_the_whole_contract(function, message):
         (check_padding, lambda x, m, _: x, MASK & False, "prove nothing"),
         (check_causal, lambda x, m, _: x, ml.lengths_to_mask([1, 1, 0], 5), "prove nothing"),
         (check_padding, lambda x, m, _: x * 0, MASK, "same for any input"),
-        (check_padding, lambda x, m, _: x[:, ::2], MASK, "output_mask"),
-        (check_padding, lambda x, m, _: x.mT, MASK, "call="),
+        (check_padding, lambda x, m, _: x[m], MASK, "call="),
         (check_padding, lambda x, m, _: x.sum(), MASK, "batch first"),
         (check_causal, lambda x, m, _: masked_mean(x, m), MASK, "pooled"),
     ],
@@ -338,3 +315,33 @@ def test_each_field_of_a_token_keeps_to_its_own_vocabulary():
     ids = torch.stack([torch.randint(2, (3, 12)), torch.randint(50, (3, 12))], dim=-1)
     tables = nn.ModuleList([nn.Embedding(2, 4), nn.Embedding(50, 4)])
     check_padding(Part(lambda x, m, t: t[0](x[..., 0]) + t[1](x[..., 1]), tables), ids, MASK)
+
+
+@pytest.mark.parametrize(
+    ("name", "on", "off"), [("allow_tf32", True, False), ("fp32_precision", "tf32", "ieee")]
+)
+def test_tf32_is_off_during_a_check_and_comes_back(name, on, off, request):
+    matmul, seen = torch.backends.cuda.matmul, set()
+    if not hasattr(matmul, name):
+        pytest.skip(f"this torch has no {name}")
+    request.addfinalizer(partial(setattr, matmul, name, getattr(matmul, name)))
+    setattr(matmul, name, on)
+    model = Part(lambda x, m, _: seen.add(getattr(matmul, name)) or x)
+    check_padding(model, torch.randn(3, 12, 8), MASK)
+    assert seen == {off}
+    assert getattr(matmul, name) == on
+
+
+def test_the_probes_follow_the_input_and_not_the_default_device():
+    model, x = Part(lambda x, m, _: clean(x, m)), torch.randn(3, 12, 8)
+    leaky = channels_first(nn.Conv1d(8, 8, 3, 2, 1))
+    with torch.device("meta"):
+        check_padding(model, x, MASK, strict=True)
+        with pytest.raises(LeakError, match="'inner'"):
+            check_padding(leaky, x, MASK)
+
+
+def test_the_culprit_inside_a_compiled_model_is_named():
+    model = torch.compile(channels_first(nn.Conv1d(8, 8, 3, padding=1)), backend="eager")
+    with pytest.raises(LeakError, match=r"'_orig_mod\.inner'"):
+        check_padding(model, torch.randn(3, 12, 8), MASK)

@@ -1,0 +1,240 @@
+"""Finding a tensor's batch and time axes, and from them its real entries.
+
+A size proves nothing, since a width may equal the length. So the module is run on one more row, and
+on rows of other lengths, and the axes that follow are the ones.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from maskedlayers.testing.batch import Batch
+from maskedlayers.testing.subject import Run
+
+OutputMask = Callable[[Tensor], Tensor]
+
+# Where the real entries of a time axis are: in the tokens' own slots ("tokens"), in those with more
+# padding after them ("padded"), where `output_mask` says ("declared"), or in one of these places.
+_INFERRED = (
+    "aligned",  # As many as the row has alone, on the side where its tokens are.
+    "start",  # As many, at the start.
+    "prepended",  # The tokens' slots, after entries such as a [CLS] token.
+    "appended",  # The tokens' slots, and entries after the last slot.
+)
+
+
+@dataclass(frozen=True)
+class Axes:
+    shape: torch.Size
+    """On the user's batch."""
+    batch: int | None
+    time: dict[int, str] = field(default_factory=dict)
+    """Each time axis, and where its real entries are."""
+    per_token: bool = False
+    """Whether every time axis has one entry for each token."""
+
+    def placed(self, axes: list[int], rule: str) -> "Axes":
+        return replace(self, time=self.time | dict.fromkeys(axes, rule))
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A tensor with an axis of rows in front, and two masks of its shape."""
+
+    values: Tensor
+    real: Tensor
+    watched: Tensor
+
+    @property
+    def entries(self) -> Tensor:
+        return self.values[self.watched]
+
+
+class Survey:
+    """The axes of each tensor that `run` gives. One that cannot be placed is not in `axes`."""
+
+    def __init__(
+        self, run: Callable[[Batch], Run], batch: Batch, output_mask: OutputMask | None
+    ) -> None:
+        self._run, self._batch, self._output_mask = run, batch, output_mask
+        self._declared = output_mask(batch.mask).shape[1] if output_mask else None
+        self._alone = cache(self._shapes_at)
+        self._longest = int(batch.lengths.max())
+        self.given = run(batch)
+        more = self._shapes(batch.take([*range(len(batch.mask)), int(batch.lengths.argmax())]))
+        widths = {*batch.lengths.flatten().tolist(), self._longest - 1, self._longest // 2} - {0}
+        alone = {width: found for width in widths if (found := self._alone(width)) is not None}
+        self.one_width = set(alone) <= {len(batch.slots)}
+        refilled = run(batch.altered(~batch.mask, 0)).tensors if self.one_width else {}
+        self.axes: dict[str, Axes] = {}
+        for key, tensor in self.given.tensors.items():
+            shapes = {width: found[key] for width, found in alone.items() if key in found}
+            axes = self._place(tensor.shape, (more or {}).get(key), shapes)
+            if axes and self.one_width:
+                axes = self._guess(axes, tensor, refilled.get(key))
+            if axes:
+                self.axes[key] = axes
+
+    def variants(self, key: str, *, may_pad: bool) -> list[Axes]:
+        """The readings that the shapes leave open, the most likely first.
+
+        With `may_pad`, the tensor may hold padding that the module has added itself.
+        """
+        axes, width = self.axes[key], len(self._batch.slots)
+        unknown = [axis for axis, rule in axes.time.items() if rule in _INFERRED]
+        found = [axes.placed(unknown, rule) for rule in _INFERRED] if unknown else [axes]
+        if not axes.time and axes.batch == 0 and len(axes.shape) > 2:
+            unknown = [1]
+        if may_pad and unknown and axes.shape[unknown[0]] >= width:
+            # Padding to a multiple keeps the size for a while, as upsampling never does.
+            sizes = {self._length(key, unknown[0], self._longest - less) for less in range(3)}
+            found += [axes.placed(unknown, "padded")] if len(sizes) < 3 else []
+        return found
+
+    def read(self, run: Run, key: str, axes: Axes | None = None) -> Reading | None:
+        """None if this run's tensor does not fit the axes."""
+        axes, batch, tensor = axes or self.axes[key], run.batch, run.tensors.get(key)
+        if tensor is None or tensor.ndim != len(axes.shape):
+            return None
+        if batch.documents is not None and axes.batch is not None and axes.batch not in axes.time:
+            in_place = axes.per_token and tensor.shape[axes.batch] == len(batch.mask)
+            batch = batch if in_place else batch.apart()
+        if (values := self._by_row(tensor, axes, batch)) is None:
+            return None
+        column = (-1,) + (1,) * tensor.ndim
+        real = (batch.mask.any(1) | bool(axes.time)).view(column)
+        watched = batch.watched.any(1).view(column)
+        for axis, rule in axes.time.items():
+            size = values.shape[axis + 1]
+            if run.cache is None:
+                slots, seen = self._watched_slots(key, axis, rule, batch, size)
+            else:
+                slots = seen = batch.mask if axes.per_token else run.cache.output_mask
+                if slots is None or slots.shape[1] != size:
+                    return None
+            shape = [len(slots), *(size if each == axis else 1 for each in range(tensor.ndim))]
+            real, watched = real & slots.reshape(shape), watched & seen.reshape(shape)
+        real, watched = (mask.to(values.device).expand_as(values) for mask in (real, watched))
+        return Reading(values, real, watched)
+
+    def _shapes(self, batch: Batch) -> dict[str, torch.Size] | None:
+        try:
+            return {key: tensor.shape for key, tensor in self._run(batch).tensors.items()}
+        except Exception:  # A right model may refuse this shape. The probes say so if it matters.
+            return None
+
+    def _shapes_at(self, length: int) -> dict[str, torch.Size] | None:
+        """The shapes when every row has this length, and there is no padding."""
+        lengths = self._batch.lengths.flatten()
+        row = int(lengths.masked_fill(lengths < length, len(self._batch.slots) + 1).argmin())
+        rows = self._batch.take([row] * len(lengths))
+        return self._shapes(rows.keep(rows.mask).cut(0, length))
+
+    def _place(
+        self, shape: torch.Size, more: torch.Size | None, alone: dict[int, torch.Size]
+    ) -> Axes | None:
+        rows = len(self._batch.mask)
+        if more is None:
+            batch = [axis for axis, size in enumerate(shape) if size == rows][:1]
+        elif len(more) == len(shape):
+            batch = [axis for axis, size in enumerate(shape) if size != more[axis]]
+        else:
+            return None
+        if len(batch) > 1:
+            return None
+        alone = {width: other for width, other in alone.items() if len(other) == len(shape)}
+        time, per_token = {}, []
+        for axis, size in enumerate(shape):
+            if any(other[axis] != size for other in alone.values()):
+                scale = rows if axis in batch else 1
+                per_token.append(all(s[axis] == scale * width for width, s in alone.items()))
+                time[axis] = "tokens" if per_token[-1] else "aligned"
+                if axis not in batch and size == self._declared:
+                    time[axis] = "declared"
+            elif axis == 1 and len(shape) > 2 and size == self._declared != len(self._batch.slots):
+                per_token.append(False)
+                time[axis] = "declared"
+        return Axes(shape, next(iter(batch), None), time, bool(time) and all(per_token))
+
+    def _guess(self, axes: Axes, tensor: Tensor, refilled: Tensor | None) -> Axes | None:
+        """Go by the sizes, and by which entries change when the padding does."""
+        if refilled is None or refilled.shape != tensor.shape:
+            return None
+        a, b = (self._by_row(each, axes, self._batch) for each in (tensor, refilled))
+        if a is None or b is None:
+            return None
+        used = self._batch.mask.any(1).to(a.device)
+        changed, kept = (a != b)[used], ((a == b) & (a != 0))[used]
+        rules = {len(self._batch.slots): "tokens", self._declared: "declared"}
+        fits = [
+            axis for axis, size in enumerate(axes.shape) if size in rules and axis != axes.batch
+        ]
+        telling = [axis for axis in fits if (changed.any(axis + 1) & kept.any(axis + 1)).any()]
+        whole_row = changed.reshape(len(kept), -1).any(1) & ~kept.reshape(len(kept), -1).any(1)
+        if changed.any():
+            fits = telling or [a for a in fits if a == 1 or rules[axes.shape[a]] == "declared"]
+            # If all of a row changes, it leaks however it is read.
+            if not fits and not whole_row.any() and tensor.ndim > 2:
+                return None
+        time = {axis: rules[axes.shape[axis]] for axis in fits[:1]}
+        per_token = [axes.shape[axis] for axis in time] == [len(self._batch.slots)]
+        return replace(axes, time=time, per_token=per_token)
+
+    def _by_row(self, tensor: Tensor, axes: Axes, batch: Batch) -> Tensor | None:
+        """With a new axis of rows in front. The batch axis keeps what was folded into it."""
+        rows, axis = len(batch.mask), axes.batch
+        fixed = [each for each in range(tensor.ndim) if each != axis and each not in axes.time]
+        if any(tensor.shape[each] != axes.shape[each] for each in fixed):
+            return None
+        if axis is None:
+            return tensor.expand(rows, *tensor.shape)
+        if axis not in axes.time:
+            fits = tensor.shape[axis] * len(self._batch.mask) == axes.shape[axis] * rows
+        elif axes.per_token and tensor.shape[axis] == batch.mask.sum():
+            # The real tokens are packed along this axis.
+            index = (batch.mask.flatten().cumsum(0) - 1).clamp(min=0)
+            tensor, fits = tensor.index_select(axis, index), True
+        else:
+            fits = axes.per_token and tensor.shape[axis] == batch.mask.numel()
+        if not fits or tensor.shape[axis] % rows:
+            return None
+        return tensor.unflatten(axis, (rows, tensor.shape[axis] // rows)).movedim(axis, 0)
+
+    def _watched_slots(
+        self, key: str, axis: int, rule: str, batch: Batch, size: int
+    ) -> tuple[Tensor, Tensor]:
+        """The real slots of a time axis, and those of them that the watched tokens add."""
+
+        def count(mask: Tensor) -> Tensor:
+            return self._slots(key, axis, rule, mask, size).sum(1, True) * mask.any(1, True)
+
+        real = self._slots(key, axis, rule, batch.mask, size)
+        if batch.only is None:
+            return real, real
+        earlier, rank = batch.mask & (batch.watched.cumsum(1) == 0), real.cumsum(1)
+        return real, real & (rank > count(earlier)) & (rank <= count(earlier | batch.watched))
+
+    def _slots(self, key: str, axis: int, rule: str, mask: Tensor, size: int) -> Tensor:
+        if rule == "declared" and self._output_mask:
+            mask = self._output_mask(mask)
+        elif rule in ("prepended", "appended") and (added := size - mask.shape[1]) > 0:
+            mask = F.pad(mask, (added, 0) if rule == "prepended" else (0, added), value=True)
+        elif rule in _INFERRED:
+            lengths = [[self._length(key, axis, length)] for length in mask.sum(1).tolist()]
+            start = torch.arange(size, device=mask.device) < torch.tensor(
+                lengths, device=mask.device
+            )
+            mask = torch.where(mask[:, :1], start, start.flip(1)) if rule == "aligned" else start
+        # An output may end at the last real token, as unpacking an RNN's does.
+        return F.pad(mask, (0, size - mask.shape[1]))
+
+    def _length(self, key: str, axis: int, length: int) -> int:
+        """That of a row alone, or of a slightly shorter one if the module refuses it."""
+        for accepted in range(length, 0, -1)[:32]:
+            if (shapes := self._alone(accepted)) is not None:
+                return shapes[key][axis] if len(shapes.get(key, ())) > axis else 0
+        return 0

@@ -1,0 +1,202 @@
+"""Running probes on a module: raising for the first that fails, and noting what goes unchecked."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from maskedlayers.checks import describe
+from maskedlayers.testing.axes import OutputMask
+from maskedlayers.testing.batch import Batch
+from maskedlayers.testing.culprit import Culprit, Trail
+from maskedlayers.testing.outputs import Outputs
+from maskedlayers.testing.probes import Probe, alone_probes
+from maskedlayers.testing.report import called, leak_error, worst
+from maskedlayers.testing.sandbox import eagerly, without_tf32
+from maskedlayers.testing.subject import CallBatch, Run, Subject, differs
+from maskedlayers.testing.tracing import Trace
+
+_COARSE = "Unsure: half precision can flip a choice, such as a router's. Confirm it in float32."
+
+
+class Examination:
+    """`batch` has one sequence a row. The other arguments are those of `Outputs`."""
+
+    def __init__(
+        self, subject: Subject, batch: Batch, output_mask: OutputMask | None, evidence: list[Probe]
+    ) -> None:
+        self.subject, self.batch = subject, batch
+        self._output_mask, self._evidence = output_mask, evidence
+        self.outputs = Outputs(subject, batch, output_mask, evidence)
+        self.unchecked = [*self.outputs.left_out]
+
+    def modes(self) -> Iterator[None]:
+        """Evaluation, training, and training with any submodules that are random at rest."""
+        subject = self.subject
+        for training in (False, True):
+            subject.training, subject.resting = training, set()
+            if not self.outputs.describes(self._first_run()):
+                self.outputs = Outputs(subject, self.batch, self._output_mask, self._evidence)
+                self.unchecked += self.outputs.left_out
+            yield
+        if random := subject.random_parts(self.batch):
+            subject.resting |= random
+            if self.outputs.describes(subject.run(self.batch)):
+                yield
+
+    def trail(self) -> Trail:
+        return Trail(self.subject, self.batch, self._output_mask)
+
+    def holds(self, probe: Probe) -> bool:
+        return not any(self._changes(probe))
+
+    def compare(self, probes: Iterable[Probe], kind: str) -> list[Probe]:
+        """Raise for the first probe that fails. Returns those that the module accepted."""
+        accepted = []
+        for probe in probes:
+            if self.subject.training and not probe.in_training:
+                continue
+            try:
+                changes = list(self._changes(probe))
+            except Exception as error:
+                if probe.narrows:
+                    continue
+                error.add_note(f"Raised while checking whether outputs depend on {probe.cause}.")
+                raise
+            accepted.append(probe)
+            for key, change in changes:
+                if culprit := self._culprit(probe, key, kind):
+                    finding = f"Real outputs depend on {probe.cause}, {self.subject.mode}."
+                    finding += f"\n  {change}"
+                    if probe.moves_tokens and self.subject.is_coarse:
+                        finding += f"\n  {_COARSE}"
+                    raise leak_error(self.subject.module, kind, finding, culprit)
+        return accepted
+
+    def check_numbers(self) -> None:
+        """NaN compares as unchanged, so it could hide a leak. Fused kernels have their own NaN."""
+        subject = self.subject
+        run = subject.run(self.batch, fused=not subject.training)
+        for key, axes in self.outputs.axes.items():
+            reading = self.outputs.read(run, key)
+            if (wrong := reading.watched & reading.values.isnan()).any():
+                _, place = worst(wrong.float(), key, axes)
+                run = subject.run(self.batch, trace := Trace())
+                culprit = self.trail().of_symptom(run, trace, lambda r: r.entries.isnan())
+                finding = f"Real outputs are NaN, {subject.mode}, first at {place}."
+                raise leak_error(subject.module, "nan", finding, culprit)
+
+    def _first_run(self) -> Run:
+        """A submodule that refuses this batch in training, as SpecAugment may, is put at rest."""
+        subject, trace = self.subject, Trace()
+        try:
+            return subject.run(self.batch, trace)
+        except Exception as error:
+            if not subject.training or trace.current in subject.resting:
+                raise
+            subject.resting.add(trace.current)
+            self.unchecked.append(
+                f"the code of {called(trace.current)} was not checked in training mode, where it "
+                f"raises {error!r}"
+            )
+        return self._first_run()
+
+    def _changes(self, probe: Probe) -> Iterator[tuple[str, str]]:
+        """Each output that differs between the two batches, and a sentence on how."""
+        outputs, runs = self.outputs, self.subject.run_both(probe)
+        tolerance = self.subject.tolerance(moved=probe.moves_tokens)
+        for key, axes in outputs.axes.items():
+            if key != outputs.main and not all(outputs.fits(run, key) for run in runs):
+                self.unchecked.append(f"{key} was not fully checked: its shape is irregular")
+                continue
+            before, after = (outputs.read(run, key) for run in runs)
+            a, b = before.entries, after.entries
+            if a.shape != b.shape:
+                yield key, f"Their number changes from {len(a)} to {len(b)}, in {key}."
+            elif not (wrong := differs(a, b, tolerance)).any():
+                continue
+            elif outputs.may_count_slots(key) and probe.shifts_tokens:
+                self.unchecked.append(
+                    f"{key} was not fully checked: it changes when tokens move to other slots, as "
+                    "indices and a cache of rotated keys rightly do"
+                )
+            else:
+                gaps = torch.zeros_like(before.values, dtype=torch.float32)
+                gaps[before.watched] = torch.where(wrong, (a.float() - b.float()).abs(), 0)
+                size, place = worst(gaps, key, axes, probe.rows)
+                yield key, f"They change by up to {size}, at {place}."
+
+    def _culprit(self, probe: Probe, key: str, kind: str) -> Culprit | None:
+        """Who changed this output. None if the module's own random numbers may have."""
+        subject = self.subject
+        if not self.holds(replace(probe, after=probe.before)):
+            raise ValueError(
+                f"cannot check a module that gives other outputs each time, {subject.mode}, even "
+                "from the same global seed. Reset its own generator or state in call=."
+            )
+        if not (probe.moves_tokens and self._is_random(probe.before, key)):
+            return self.trail().of_change(probe, key)
+        names = " and ".join(map(called, sorted(subject.random_parts(probe.before))))
+        self.unchecked.append(
+            f"the random code of {names} was checked only with every token in its slot, "
+            f"{subject.mode}: it may depend on the amount of padding or on a token's place"
+        )
+        return self.trail().of_statistics(probe.before) if kind == "padding" else None
+
+    def _is_random(self, batch: Batch, key: str) -> bool:
+        runs = (self.subject.run(batch, seed=seed, hold_noise=True) for seed in range(16))
+        entries = (self.outputs.read(run, key).entries for run in runs if run.drew)
+        first, tolerance = next(entries, None), self.subject.tolerance(moved=False)
+        return first is not None and any(
+            first.shape != other.shape or differs(first, other, tolerance).any()
+            for other in entries
+        )
+
+
+@contextmanager
+def examining(
+    module: nn.Module,
+    call: CallBatch,
+    batch: Batch,
+    tolerance: float | None,
+    output_mask: OutputMask | None = None,
+    evidence: Iterable[Probe] = (),
+) -> Iterator[Examination]:
+    """Leaves the module as it was, and after a pass warns of what went unchecked."""
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"module must be an nn.Module, got {describe(module)}")
+    if output_mask is not None and not callable(output_mask):
+        raise TypeError(
+            "output_mask must be a function from a mask to the output's, since the check varies "
+            f"the mask, got {describe(output_mask)}"
+        )
+    own = None if getattr(module, "ends_time", False) else getattr(module, "output_mask", None)
+    method = own if output_mask is None and callable(own) else output_mask
+    declared = None if method is None else lambda mask: method(mask).bool()
+    with torch.inference_mode(False), torch.no_grad(), without_tf32(), eagerly():
+        subject = Subject(module, call, tolerance)
+        try:
+            exam = Examination(subject, batch, declared, [*alone_probes(batch), *evidence])
+            _check_declared(exam, declared, explicit=output_mask is not None)
+            yield exam
+        finally:
+            subject.restore()
+    for message in dict.fromkeys(exam.unchecked):
+        warnings.warn(message, stacklevel=4)
+
+
+def _check_declared(exam: Examination, declared: OutputMask | None, *, explicit: bool) -> None:
+    main, placed = exam.outputs.axes[exam.outputs.main], exam.outputs.axes.values()
+    if declared is None or any("declared" in axes.time.values() for axes in placed):
+        return
+    problem = (
+        f"output_mask gives shape {tuple(declared(exam.batch.mask).shape)}, which fits no time "
+        f"axis of the output's {tuple(main.shape)}"
+    )
+    if explicit:
+        raise ValueError(f"{problem}. Correct it, or leave it out if the output is pooled.")
+    if main.time:
+        exam.unchecked.append(f"the module's {problem}. It was not used, and needs correcting")
