@@ -102,10 +102,11 @@ class Survey:
             return None
         if batch.documents is not None and axes.batch is not None and axes.batch not in axes.time:
             in_place = axes.per_token and tensor.shape[axes.batch] == len(batch.mask)
-            batch = batch if in_place else batch.apart()
+            batch = batch if in_place else batch.apart()  # Otherwise each document has a row.
         if (values := self._by_row(tensor, axes, batch)) is None:
             return None
         column = (-1,) + (1,) * tensor.ndim
+        # With a time axis even an empty row may have real entries, such as a [CLS] token.
         real = (batch.mask.any(1) | bool(axes.time)).view(column)
         watched = batch.watched.any(1).view(column)
         for axis, rule in axes.time.items():
@@ -137,6 +138,7 @@ class Survey:
     def _place(
         self, shape: torch.Size, more: torch.Size | None, alone: dict[int, torch.Size]
     ) -> Axes | None:
+        """From the shapes on the user's batch, on one more row, and at each length alone."""
         rows = len(self._batch.mask)
         if more is None:
             batch = [axis for axis, size in enumerate(shape) if size == rows][:1]
@@ -170,9 +172,7 @@ class Survey:
         used = self._batch.mask.any(1).to(a.device)
         changed, kept = (a != b)[used], ((a == b) & (a != 0))[used]
         rules = {len(self._batch.slots): "tokens", self._declared: "declared"}
-        fits = [
-            axis for axis, size in enumerate(axes.shape) if size in rules and axis != axes.batch
-        ]
+        fits = [a for a, size in enumerate(axes.shape) if size in rules and a != axes.batch]
         telling = [axis for axis in fits if (changed.any(axis + 1) & kept.any(axis + 1)).any()]
         whole_row = changed.reshape(len(kept), -1).any(1) & ~kept.reshape(len(kept), -1).any(1)
         if changed.any():
@@ -225,9 +225,8 @@ class Survey:
             mask = F.pad(mask, (added, 0) if rule == "prepended" else (0, added), value=True)
         elif rule in _INFERRED:
             lengths = [[self._length(key, axis, length)] for length in mask.sum(1).tolist()]
-            start = torch.arange(size, device=mask.device) < torch.tensor(
-                lengths, device=mask.device
-            )
+            slots = torch.arange(size, device=mask.device)
+            start = slots < slots.new_tensor(lengths)
             mask = torch.where(mask[:, :1], start, start.flip(1)) if rule == "aligned" else start
         # An output may end at the last real token, as unpacking an RNN's does.
         return F.pad(mask, (0, size - mask.shape[1]))

@@ -199,4 +199,6 @@ def _check_declared(exam: Examination, declared: OutputMask | None, *, explicit:
     if explicit:
         raise ValueError(f"{problem}. Correct it, or leave it out if the output is pooled.")
     if main.time:
-        exam.unchecked.append(f"the module's {problem}. It was not used, and needs correcting")
+        exam.unchecked.append(
+            f"the module's {problem}. Correct it, unless call= changed the length"
+        )

@@ -23,6 +23,9 @@ from maskedlayers.testing.subject import CallBatch
 
 CallModule = Callable[[Any, Tensor, Tensor], Any]
 
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_REFUSED = "the module refuses the smaller batch"
+
 
 def check_padding(
     module: nn.Module,
@@ -124,9 +127,11 @@ def check_cache(
     batch = _batch(x, None)
     if len(batch.x) == 1:  # It takes two rows to be uneven.
         batch = batch.take([0, 0])
-    with examining(
-        model, lambda b, cache: feed(model, b.x, b.mask, cache), batch, tolerance
-    ) as exam:
+
+    def call_batch(chunk: Batch, cache: KVCache | None) -> Any:
+        return feed(model, chunk.x, chunk.mask, cache)
+
+    with examining(model, call_batch, batch, tolerance) as exam:
         _leave_out_pooled(exam)
         exam.check_numbers()
         exam.compare(probes.cache_probes(batch), "cache")
@@ -151,11 +156,7 @@ def check_documents(
     >>> documents = torch.tensor([[1, 1, 2, 2, 2], [1, 2, 2, 0, 0]])
     >>> check_documents(EncoderBlock(8, 2), torch.randn(2, 5, 8), documents)
     """
-    if (
-        not isinstance(documents, Tensor)
-        or documents.is_floating_point()
-        or documents.dtype == torch.bool
-    ):
+    if not isinstance(documents, Tensor) or documents.dtype not in _INTEGERS:
         raise TypeError(
             f"documents must be integer ids (batch, time), with 0 at padding, got "
             f"{describe(documents)}. For a mask, use check_padding."
@@ -178,9 +179,6 @@ def check_documents(
             if not exam.subject.training and len(accepted) < len(candidates):
                 exam.unchecked.append(f"not every document was checked alone: {_REFUSED}")
             exam.check_numbers()
-
-
-_REFUSED = "the module refuses the smaller batch"
 
 
 def _batch(x: Tensor, mask: Tensor | None) -> Batch:

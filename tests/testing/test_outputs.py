@@ -182,7 +182,7 @@ def test_a_layers_own_output_mask_that_does_not_fit_is_named(x):
         def forward(self, x, mask):
             return x[:, ::2]
 
-    with pytest.warns(match="output_mask .* needs correcting"):
+    with pytest.warns(match="output_mask .* fits no time axis"):
         check_padding(Halve(), x, RIGHT)
 
 
