@@ -61,7 +61,7 @@ class Survey:
         self, run: Callable[[Batch], Run], batch: Batch, output_mask: OutputMask | None
     ) -> None:
         self._run, self._batch, self._output_mask = run, batch, output_mask
-        self._declared = output_mask(batch.mask).shape[1] if output_mask else None
+        self._declared = _widths(output_mask(batch.mask)) if output_mask else ()
         self._alone = cache(self._shapes_at)
         self._longest = int(batch.lengths.max())
         self.given = run(batch)
@@ -111,11 +111,11 @@ class Survey:
         watched = batch.watched.any(1).view(column)
         for axis, rule in axes.time.items():
             size = values.shape[axis + 1]
-            if run.cache is None:
+            if run.cache is None or not len(run.cache.lengths):
                 slots, seen = self._watched_slots(key, axis, rule, batch, size)
             else:
                 slots = seen = batch.mask if axes.per_token else run.cache.output_mask
-                if slots is None or slots.shape[1] != size:
+                if slots.shape[1] != size:
                     return None
             shape = [len(slots), *(size if each == axis else 1 for each in range(tensor.ndim))]
             real, watched = real & slots.reshape(shape), watched & seen.reshape(shape)
@@ -139,7 +139,7 @@ class Survey:
         self, shape: torch.Size, more: torch.Size | None, alone: dict[int, torch.Size]
     ) -> Axes | None:
         """From the shapes on the user's batch, on one more row, and at each length alone."""
-        rows = len(self._batch.mask)
+        rows, width = self._batch.mask.shape
         if more is None:
             batch = [axis for axis, size in enumerate(shape) if size == rows][:1]
         elif len(more) == len(shape):
@@ -148,16 +148,16 @@ class Survey:
             return None
         if len(batch) > 1:
             return None
-        alone = {width: other for width, other in alone.items() if len(other) == len(shape)}
+        alone = {length: other for length, other in alone.items() if len(other) == len(shape)}
         time, per_token = {}, []
         for axis, size in enumerate(shape):
             if any(other[axis] != size for other in alone.values()):
                 scale = rows if axis in batch else 1
-                per_token.append(all(s[axis] == scale * width for width, s in alone.items()))
+                per_token.append(all(s[axis] == scale * n for n, s in alone.items()))
                 time[axis] = "tokens" if per_token[-1] else "aligned"
-                if axis not in batch and size == self._declared:
+                if axis not in batch and size in self._declared:
                     time[axis] = "declared"
-            elif axis == 1 and len(shape) > 2 and size == self._declared != len(self._batch.slots):
+            elif axis == 1 and len(shape) > 2 and size in self._declared[:1] and size != width:
                 per_token.append(False)
                 time[axis] = "declared"
         return Axes(shape, next(iter(batch), None), time, bool(time) and all(per_token))
@@ -171,7 +171,7 @@ class Survey:
             return None
         used = self._batch.mask.any(1).to(a.device)
         changed, kept = (a != b)[used], ((a == b) & (a != 0))[used]
-        rules = {len(self._batch.slots): "tokens", self._declared: "declared"}
+        rules = {len(self._batch.slots): "tokens"} | dict.fromkeys(self._declared[:1], "declared")
         fits = [a for a, size in enumerate(axes.shape) if size in rules and a != axes.batch]
         telling = [axis for axis in fits if (changed.any(axis + 1) & kept.any(axis + 1)).any()]
         whole_row = changed.reshape(len(kept), -1).any(1) & ~kept.reshape(len(kept), -1).any(1)
@@ -237,3 +237,8 @@ class Survey:
             if (shapes := self._alone(accepted)) is not None:
                 return shapes[key][axis] if len(shapes.get(key, ())) > axis else 0
         return 0
+
+
+def _widths(mask: Tensor) -> tuple[int, int]:
+    """Those of an output with this mask: in full, and ending at the last real entry."""
+    return mask.shape[1], int(mask.any(0).flip(0).cumsum(0).count_nonzero())

@@ -11,8 +11,6 @@ from maskedlayers.testing.probes import Probe
 from maskedlayers.testing.subject import Run, Subject, differs
 from maskedlayers.testing.tracing import Call, Trace
 
-_TORCH_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-
 
 @dataclass(frozen=True)
 class Culprit:
@@ -72,12 +70,13 @@ class Trail:
         run = self.subject.traced(batch, trace := Trace())
         for call in trace.root.walk():
             part = self.subject.module.get_submodule(call.name)
-            if isinstance(part, _TORCH_BATCH_NORMS) and part.training:
-                for key in call.inputs:
-                    for reading in self._readings(run, key)[:1]:
-                        timed = self.survey.axes[key].time
-                        if timed and reading.real.sum() < run.tensors[key].numel():
-                            return Culprit(call.name)
+            # A subclass with a forward of its own may well know of the mask.
+            plain = type(part).forward in (nn.BatchNorm1d.forward, nn.SyncBatchNorm.forward)
+            for key in call.inputs if plain and part.training else ():
+                readings = self._readings(run, key)
+                timed = readings and self.survey.axes[key].time
+                if timed and readings[0].real.sum() < run.tensors[key].numel():
+                    return Culprit(call.name)
         return None
 
     def _readings(self, run: Run, key: str) -> list[Reading]:

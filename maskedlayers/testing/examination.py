@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from maskedlayers.checks import describe
+from maskedlayers.core.checks import describe
 from maskedlayers.testing.axes import OutputMask
 from maskedlayers.testing.batch import Batch
 from maskedlayers.testing.culprit import Culprit, Trail

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import maskedlayers as ml
-from maskedlayers import KVCache, MaskedPool, MaskedSequential, as_mask
-from maskedlayers.checks import describe
+from maskedlayers import KVCache, Layout, MaskedPool, MaskedSequential, as_mask
+from maskedlayers.core.checks import describe
 from maskedlayers.testing import probes
 from maskedlayers.testing.axes import OutputMask
 from maskedlayers.testing.batch import Batch
@@ -21,7 +20,7 @@ from maskedlayers.testing.gradients import check_input_gradient, check_parameter
 from maskedlayers.testing.report import leak_error, worst
 from maskedlayers.testing.subject import CallBatch
 
-CallModule = Callable[[Any, Tensor, Tensor], Any]
+CallModule = Callable[[Any, Tensor, Any], Any]
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _REFUSED = "the module refuses the smaller batch"
@@ -30,7 +29,7 @@ _REFUSED = "the module refuses the smaller batch"
 def check_padding(
     module: nn.Module,
     x: Tensor,
-    mask: Tensor,
+    mask: Tensor | Layout,
     *,
     call: CallModule | None = None,
     output_mask: OutputMask | None = None,
@@ -78,7 +77,7 @@ def check_padding(
 def check_causal(
     module: nn.Module,
     x: Tensor,
-    mask: Tensor | None = None,
+    mask: Tensor | Layout | None = None,
     *,
     call: CallModule | None = None,
     output_mask: OutputMask | None = None,
@@ -161,7 +160,7 @@ def check_documents(
             f"documents must be integer ids (batch, time), with 0 at padding, got "
             f"{describe(documents)}. For a mask, use check_padding."
         )
-    feed = call or (lambda module, x, ids: module(x, ml.Layout(ids != 0, documents=ids)))
+    feed = call or (lambda module, x, ids: module(x, Layout(ids != 0, documents=ids)))
 
     def call_batch(batch: Batch, _: KVCache | None) -> Any:
         ids = batch.mask if batch.documents is None else batch.documents
@@ -181,7 +180,7 @@ def check_documents(
             exam.check_numbers()
 
 
-def _batch(x: Tensor, mask: Tensor | None) -> Batch:
+def _batch(x: Tensor, mask: Tensor | Layout | None) -> Batch:
     real = as_mask(mask, x).clone()
     if real.shape[1] < 2 or not real.any() or not x[real].isfinite().all():
         raise ValueError(
@@ -191,9 +190,13 @@ def _batch(x: Tensor, mask: Tensor | None) -> Batch:
     return Batch(x.detach().clone(), real)
 
 
-def _with_mask(module: nn.Module, call: CallModule | None, mask: Tensor | None) -> CallBatch:
-    """The module gets its masks in the dtype of the user's."""
+def _with_mask(
+    module: nn.Module, call: CallModule | None, mask: Tensor | Layout | None
+) -> CallBatch:
+    """The module gets its masks in the form and the dtype of the user's."""
     feed = call or (lambda module, x, mask: module(x, mask))
+    if isinstance(mask, Layout):
+        return lambda batch, _: feed(module, batch.x, Layout(batch.mask))
     dtype = mask.dtype if isinstance(mask, Tensor) else torch.bool
     return lambda batch, _: feed(module, batch.x, batch.mask.to(dtype))
 

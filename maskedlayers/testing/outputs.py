@@ -2,7 +2,7 @@
 
 import torch
 
-from maskedlayers.checks import describe
+from maskedlayers.core.checks import describe
 from maskedlayers.testing.axes import Axes, OutputMask, Reading, Survey
 from maskedlayers.testing.batch import Batch
 from maskedlayers.testing.probes import Probe

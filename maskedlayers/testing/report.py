@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from maskedlayers import MaskedLayer
 from maskedlayers.testing.axes import Axes
 from maskedlayers.testing.culprit import Culprit
 
@@ -24,11 +25,22 @@ _ATTENTION = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerE
 _BATCH_NORM = nn.modules.batchnorm._BatchNorm
 _GROUP_NORMS = (nn.GroupNorm, nn.modules.instancenorm._InstanceNorm)
 _NORMS = (_BATCH_NORM, *_GROUP_NORMS, nn.LayerNorm, nn.RMSNorm)
+_USE_THE_MASK = (
+    "give the mask, the right way round, to whatever mixes time steps: zeros in the "
+    "padding still count in a mean, a maximum or a softmax. Pool with masked_mean, "
+    "masked_max or masked_last; count positions with token_positions; and clear with "
+    "zero_padding, not by multiplying."
+)
 
 # The usual fix for each kind of leak: by the culprit's type, ending with one for any other.
 _FIXES: dict[str, list[tuple[Any, str]]] = {
     "padding": [
+        (MaskedLayer, _USE_THE_MASK),  # Some are subclasses of the torch layers below.
         (nn.Conv1d, "its kernel reaches into the padding. Use MaskedConv1d."),
+        (
+            (nn.MaxPool1d, nn.AvgPool1d),
+            "its window reaches into the padding. Use MaskedMaxPool1d or MaskedAvgPool1d.",
+        ),
         (_BATCH_NORM, "its statistics count the padding. Use MaskedBatchNorm."),
         (
             _GROUP_NORMS,
@@ -51,13 +63,7 @@ _FIXES: dict[str, list[tuple[Any, str]]] = {
             "BERT or GPT-2 takes as position_ids. But a model that finds its padding by id, as "
             "RoBERTa does, only needs x.masked_fill(mask == 0, pad_id), here through call=.",
         ),
-        (
-            nn.Module,
-            "give the mask, the right way round, to whatever mixes time steps: zeros in the "
-            "padding still count in a mean, a maximum or a softmax. Pool with masked_mean, "
-            "masked_max or masked_last; count positions with token_positions; and clear with "
-            "zero_padding, not by multiplying.",
-        ),
+        (nn.Module, _USE_THE_MASK),
     ],
     "future": [
         (nn.Conv1d, "pad on the left only: MaskedConv1d(..., padding='causal')."),
@@ -92,7 +98,11 @@ _FIXES: dict[str, list[tuple[Any, str]]] = {
         ),
     ],
     "documents": [
-        (nn.Embedding, "if it holds positions, start them again in each document."),
+        (
+            nn.Embedding,
+            "if it holds positions, start them again in each document, as token_positions does "
+            "when it is given the Layout.",
+        ),
         (
             nn.Module,
             "whatever mixes time steps or counts positions must stop at a document's end: "

@@ -5,6 +5,7 @@ from torch import nn
 import maskedlayers as ml
 from maskedlayers.models import GPT
 from maskedlayers.testing import LeakError, check_cache
+from tests.testing.parts import channels_first
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -94,3 +95,9 @@ def test_a_pooled_output_is_refused():
 
     with pytest.raises(ValueError, match="pooled"):
         check_cache(GPT(20, 8, num_heads=2, num_layers=1), torch.randint(20, (2, 8)), call=call)
+
+
+def test_a_model_that_ignores_the_cache_is_caught():
+    conv = channels_first(nn.Sequential(nn.ConstantPad1d((2, 0), 0), nn.Conv1d(8, 8, 3)))
+    with pytest.raises(LeakError, match="the cache"):
+        check_cache(conv, torch.randn(2, 8, 8), call=lambda conv, x, mask, cache: conv(x))

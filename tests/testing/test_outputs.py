@@ -191,3 +191,14 @@ def test_call_may_bring_an_input_for_each_row(x):
     check_padding(
         ml.MaskedMeanPool(), x, LEFT, call=lambda pool, x, m: pool(x, m) + extra[: len(x)]
     )
+
+
+def test_a_layout_reaches_the_module_as_a_layout(x):
+    stack, seen = ml.MaskedSequential(ml.MaskedConv1d(8, 8, 3, 2), ml.EncoderBlock(8, 2)), set()
+
+    def call(stack, x, mask):
+        seen.add(type(mask))
+        return stack(x, mask)
+
+    check_padding(stack, x, ml.Layout(ml.lengths_to_mask([9, 5, 7], 12)), call=call, strict=True)
+    assert seen == {ml.Layout}
