@@ -68,10 +68,12 @@ class Trail:
     def of_statistics(self, batch: Batch) -> Culprit | None:
         """The first batch norm in training that is given padding. No noise can hide this leak."""
         run = self.subject.traced(batch, trace := Trace())
+        parts = dict(self.subject.module.named_modules())
         for call in trace.root.walk():
-            part = self.subject.module.get_submodule(call.name)
+            part = parts[call.name]
             # A subclass with a forward of its own may well know of the mask.
-            plain = type(part).forward in (nn.BatchNorm1d.forward, nn.SyncBatchNorm.forward)
+            forward = getattr(part.forward, "__func__", None)
+            plain = forward in (nn.BatchNorm1d.forward, nn.SyncBatchNorm.forward)
             for key in call.inputs if plain and part.training else ():
                 readings = self._readings(run, key)
                 timed = readings and self.survey.axes[key].time

@@ -148,9 +148,9 @@ class Examination:
 
     def _is_random(self, batch: Batch, key: str) -> bool:
         runs = (self.subject.run(batch, seed=seed, hold_noise=True) for seed in range(16))
-        entries = (self.outputs.read(run, key).entries for run in runs if run.drew)
-        first, tolerance = next(entries, None), self.subject.tolerance(moved=False)
-        return first is not None and any(
+        entries = (self.outputs.read(run, key).entries for run in runs)
+        first, tolerance = next(entries), self.subject.tolerance(moved=False)
+        return any(
             first.shape != other.shape or differs(first, other, tolerance).any()
             for other in entries
         )

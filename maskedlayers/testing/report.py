@@ -138,7 +138,7 @@ def called(name: str) -> str:
 
 
 def leak_error(module: nn.Module, kind: str, finding: str, culprit: Culprit) -> LeakError:
-    part = module.get_submodule(culprit.name)
+    part = dict(module.named_modules())[culprit.name]  # TorchScript has no get_submodule.
     who = f"{called(culprit.name)} ({type(part).__name__})"
     if any(name != "parametrizations" for name, _ in part.named_children()):
         who += ", in its own code"

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from maskedlayers import KVCache
 from maskedlayers.testing.batch import Batch
 from maskedlayers.testing.probes import Probe
-from maskedlayers.testing.sandbox import Snapshot, Steady, random_state, seeded, switch_off_dropout
+from maskedlayers.testing.sandbox import Snapshot, Steady, seeded, switch_off_dropout
 from maskedlayers.testing.tracing import Trace, is_dense, leaves
 
 CallBatch = Callable[[Batch, KVCache | None], Any]
@@ -40,8 +40,6 @@ class Run:
     objects: dict[str, Any]
     """What else in the output may hold tensors."""
     cache: KVCache | None
-    drew: bool
-    """Whether random numbers were drawn."""
 
 
 class Subject:
@@ -83,19 +81,17 @@ class Subject:
         with seeded(seed, device), nullcontext() if fused else Steady(hold_noise):
             for chunk in batch.past or ():
                 self._call(chunk, cache)
-            state = random_state(device)
             if trace is not None:
                 trace.attach(self.module, device)
             found = dict(leaves(self._call(batch, cache), "output"))
             if trace is not None:
                 trace.note_draws()
-            drew = state != random_state(device)
         tensors = {key: _copy(leaf) for key, leaf in found.items() if is_dense(leaf)}
         objects = {k: v for k, v in found.items() if k not in tensors and not isinstance(v, _PLAIN)}
         self._dtypes |= {batch.x.dtype, *(tensor.dtype for tensor in tensors.values())}
         if torch.is_autocast_enabled(device.type):
             self._dtypes.add(torch.get_autocast_dtype(device.type))
-        return Run(batch, tensors, objects, cache, drew)
+        return Run(batch, tensors, objects, cache)
 
     def run_both(self, probe: Probe) -> tuple[Run, Run]:
         """The same seed gives the same noise only while every token keeps its slot."""
@@ -109,8 +105,6 @@ class Subject:
 
     def random_parts(self, batch: Batch) -> set[str]:
         """The submodules whose own code draws random numbers."""
-        if not self.run(batch).drew:
-            return set()
         self.run(batch, trace := Trace(), hold_noise=True)
         return trace.random
 

@@ -345,3 +345,10 @@ def test_the_culprit_inside_a_compiled_model_is_named():
     model = torch.compile(channels_first(nn.Conv1d(8, 8, 3, padding=1)), backend="eager")
     with pytest.raises(LeakError, match=r"'_orig_mod\.inner'"):
         check_padding(model, torch.randn(3, 12, 8), MASK)
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_a_scripted_module_is_blamed_as_a_whole():
+    model = torch.jit.script(nn.Sequential(nn.Softmax(dim=1)))
+    with pytest.raises(LeakError, match="the module itself"):
+        check_padding(model, torch.randn(3, 12, 8), MASK, call=lambda model, x, _: model(x))

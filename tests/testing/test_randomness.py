@@ -74,3 +74,10 @@ def test_a_generator_that_cannot_be_seeded_is_not_called_a_leak():
     own = np.random.default_rng(0)
     with pytest.raises(ValueError, match="other outputs each time"):
         check_padding(Part(lambda x, m, _: x + own.random()), torch.randn(3, 12, 8), MASK)
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_scripted_dropout_is_no_leak():
+    model = torch.jit.script(nn.Sequential(nn.Dropout()))
+    with pytest.warns(match="the random code of the module itself"):
+        check_padding(model, torch.randn(3, 12, 8), MASK, call=lambda model, x, _: model(x))
