@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+DEVICE ?= cpu
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q
 
-.PHONY: help demo test test-hub test-package lint bench
+.PHONY: help demo test test-hub test-package lint bench audit
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "  make %-14s %s\n", $$1, $$2 }'
@@ -16,7 +17,7 @@ demo: $(VENV)/.demo ## Train an encoder, a GPT and a custom layer on toy tasks
 test: $(VENV)/.dev ## Run the tests, the doctests, the docs' code and the examples, offline
 	$(PYTEST) -n auto --maxprocesses 4 --dist worksteal
 
-test-hub: $(VENV)/.dev ## Compare with published models (downloads about 700 MB)
+test-hub: $(VENV)/.dev ## Compare with published models (downloads about 1.7 GB)
 	$(PYTEST) -m hub
 
 test-package: $(VENV)/.dev ## Build the package, and try it from the wheel and from git
@@ -29,9 +30,12 @@ lint: $(VENV)/.dev ## Run ruff on all code and mypy on the package
 
 # glibc would otherwise return large temporaries to the system, and the page faults of getting
 # them back would cost the padded peers more than they cost us.
-bench: $(VENV)/.dev ## Time us against the peers; ONLY="encoder pools" picks some
+bench: $(VENV)/.dev ## Time us against the peers; ONLY="encoder pools" picks some, DEVICE= a device
 	MALLOC_MMAP_THRESHOLD_=4000000000 MALLOC_TRIM_THRESHOLD_=4000000000 \
-		$(BIN)/python -m benchmarks $(ONLY)
+		$(BIN)/python -m benchmarks --device $(DEVICE) $(ONLY)
+
+audit: $(VENV)/.dev ## Look for leaks in transformers' architectures
+	$(BIN)/python -m benchmarks.audit
 
 $(VENV)/.demo: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from benchmarks.harness import Work, agree, even_mask, medians, race, skewed_mask, step
-from maskedlayers import EncoderBlock, MaskedSequential
+from maskedlayers import EncoderBlock, Layout, MaskedSequential, pack_batch, pairwise_mask
 from maskedlayers.convert import from_torch
 
 NAMES = ["maskedlayers", "nn.TransformerEncoder", "transformers BERT", "x-transformers"]
@@ -35,12 +35,12 @@ def contender(name: str, x: Tensor, mask: Tensor, heads: int, depth: int, train:
         model.load_state_dict(from_torch(twin, causal=False).state_dict())
         with torch.no_grad():
             agree(model(x[:2], mask[:2])[mask[:2]], twin(x[:2], None, ~mask[:2])[mask[:2]])
-        run = torch.compile(model, fullgraph=True) if name.endswith("compiled") else model
-        forward = partial(run, x, given)
+        # Off the CPU, it is a Layout that skips the padding.
+        forward = partial(model, x, Layout(mask) if padded and not x.is_cpu else given)
     elif name.startswith("nn.TransformerEncoder"):
         model = torch_encoder(nested=name == NESTED)
         forward = partial(model, x, src_key_padding_mask=~mask if padded else None)
-    elif name == "transformers BERT":
+    elif name.startswith("transformers BERT"):
         config = transformers.BertConfig(
             vocab_size=1,
             hidden_size=dim,
@@ -60,6 +60,8 @@ def contender(name: str, x: Tensor, mask: Tensor, heads: int, depth: int, train:
             dim=dim, depth=depth, heads=heads, attn_dim_head=dim // heads, attn_flash=True
         )
         forward = partial(model, x, mask=given)
+    if name.endswith("compiled"):
+        model.compile(fullgraph=True)
     return step(model, forward, train=train)
 
 
@@ -88,16 +90,39 @@ def main() -> None:
     full = torch.ones(16, 128, dtype=torch.bool)
     race("the same, 16 x 128, no padding, inference", contenders(full, False, [*NAMES, NESTED]))
     race("the same, 16 x 128, no padding, forward and backward", contenders(full, True, NAMES))
+
+
+def small() -> None:
     toy = contenders(even_mask(32, 32), True, NAMES, dim=64, heads=4, depth=2)
     race("2 x EncoderBlock(64, 4), 32 x 32, half padding, forward and backward", toy, 5)
+    toy = contenders(even_mask(32, 32), False, [*NAMES, NESTED], dim=64, heads=4, depth=2)
+    race("the same, inference", toy, 3)
+    one = contenders(torch.ones(1, 16, dtype=torch.bool), False, NAMES, dim=128, heads=4, depth=4)
+    race("one request: 4 x EncoderBlock(128, 4), 1 x 16", one, 3)
 
 
 def compiled() -> None:
-    names = ["maskedlayers", "maskedlayers, compiled"]
-    for train, mode in ((True, "forward and backward"), (False, "inference")):
-        race(f"the skewed batch, {mode}", contenders(skewed_mask(32, 256), train, names))
-    full = torch.ones(16, 128, dtype=torch.bool)
-    race("16 x 128, no padding, inference", contenders(full, False, names))
+    names = [f"{name}, compiled" for name in NAMES[:3]] + [NAMES[0]]
+    race(
+        "the skewed batch, forward and backward", contenders(skewed_mask(32, 256), True, names), 40
+    )
+    names = [names[0], NESTED, NAMES[0]]
+    race("the skewed batch, inference", contenders(skewed_mask(32, 256), False, names))
+
+
+def packed() -> None:
+    x, layout = pack_batch(
+        [torch.randn(n, 256) for n in skewed_mask(48, 300).sum(1).tolist()], 1024
+    )
+    layer = nn.TransformerEncoderLayer(256, 4, 1024, 0.0, "gelu", batch_first=True, norm_first=True)
+    ours, blocked = from_torch(layer, causal=False), ~pairwise_mask(layout).repeat_interleave(4, 0)
+    blocked &= ~torch.eye(1024, dtype=torch.bool)  # Padding must see something.
+    agree(ours(x, layout)[layout.mask], layer(x, blocked)[layout.mask])
+    contenders = {
+        "maskedlayers": step(ours, lambda: ours(x, layout), train=True),
+        "torch, with a block-diagonal mask": step(layer, lambda: layer(x, blocked), train=True),
+    }
+    race("EncoderBlock(256, 4), 48 documents in rows of 1,024, forward and backward", contenders)
 
 
 def chart() -> None:

@@ -32,7 +32,8 @@ def even_mask(batch: int, time: int, padding: float = 0.5) -> Tensor:
 
 
 def _shuffled(values: Tensor) -> Tensor:
-    return values[torch.randperm(len(values), generator=torch.Generator().manual_seed(0))]
+    generator = torch.Generator().manual_seed(0)
+    return values[torch.randperm(len(values), generator=generator, device="cpu")]
 
 
 def step(module: nn.Module, forward: Callable[[], Tensor], *, train: bool) -> Work:
@@ -50,14 +51,17 @@ def step(module: nn.Module, forward: Callable[[], Tensor], *, train: bool) -> Wo
 def medians(contenders: dict[str, Work], seconds: float = 10) -> dict[str, float]:
     """Each contender's median time, after a warm-up, over at least five rounds."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
+    wait = torch.get_device_module(torch.get_default_device()).synchronize
     for work in contenders.values():
         work()
+    wait()
     deadline, rounds = time.perf_counter() + seconds, 0
     while rounds < 5 or time.perf_counter() < deadline:
         rounds += 1
         for name, work in contenders.items():
             start = time.perf_counter()
             work()
+            wait()
             times[name].append(time.perf_counter() - start)
     return {name: statistics.median(each) for name, each in times.items()}
 

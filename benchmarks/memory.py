@@ -10,13 +10,25 @@ from unittest.mock import patch
 import torch
 
 import maskedlayers as ml
-from benchmarks.harness import Work, medians, skewed_mask, step
+from benchmarks.harness import Work, even_mask, medians, skewed_mask, step
 
 
 def encoder_step(name: str) -> Work:
     from benchmarks.encoder import contenders
 
     return contenders(skewed_mask(32, 256), True, [name])[name]
+
+
+def language_step(name: str) -> Work:
+    from benchmarks.language import training_steps
+
+    return training_steps(skewed_mask(16, 256), check=False)[name]
+
+
+def audio_step(masked: bool) -> Work:
+    layer, x = ml.MaskedConv1d(1, 64, 400, stride=160), torch.randn(16, 160_000, 1)
+    mask = even_mask(16, 160_000) if masked else None
+    return step(layer, lambda: layer(x, mask), train=True)
 
 
 def attention_step(time: int, padded: bool, window: int | None) -> Work:
@@ -61,6 +73,12 @@ def main() -> None:
     print("\nthe skewed training step")
     for name in NAMES:
         report(name, encoder_step, name)
+    print("\nGPT-2's skewed training step")
+    for name in ("maskedlayers", "transformers, flattened"):
+        report(name, language_step, name)
+    print("\nMaskedConv1d(1, 64, 400, stride=160), 16 x 160,000, forward and backward")
+    report("half padding", audio_step, True)
+    report("no mask", audio_step, False)
     print("\nCausalSelfAttention(64, 4), forward and backward")
     report("16,384 tokens", attention_step, 16384, False, None)
     report("16,384 slots, 10% holes", attention_step, 16384, True, None)

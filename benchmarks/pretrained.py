@@ -12,58 +12,17 @@ from huggingface_hub import hf_hub_download
 from sentence_transformers import SentenceTransformer
 from torch import Tensor
 
-from benchmarks.harness import agree, race, skewed_mask, step
-from maskedlayers import generate
+from benchmarks.harness import agree, race, skewed_mask
+from benchmarks.language import compare_generation
 from maskedlayers.convert import from_transformers
-from maskedlayers.functional import masked_mean, next_token_loss
+from maskedlayers.functional import masked_mean
 
 
 def generation() -> None:
     source = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    source.generation_config.eos_token_id = None  # So that both always make 32 tokens.
-    ours = from_transformers(source)
-
-    def compare(title: str, mask: Tensor) -> None:
-        tokens = torch.randint(5000, mask.shape)
-
-        def theirs() -> Tensor:
-            options = {"max_new_tokens": 32, "do_sample": False}
-            return source.generate(tokens, attention_mask=mask.long(), **options)[:, -32:]
-
-        def mine() -> Tensor:
-            return generate(ours, tokens, mask, max_new_tokens=32)[0]
-
-        assert torch.equal(mine(), theirs())
-        contenders = {"maskedlayers": mine, "transformers generate": theirs}
-        race(f"distilgpt2, 32 greedy tokens, {title}", contenders, 20)
-
-    compare("one prompt of 32", torch.ones(1, 32, dtype=torch.bool))
-    compare("8 skewed prompts of up to 128", skewed_mask(8, 128).flip(1))
-
-
-def training() -> None:
-    no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
-    config = transformers.GPT2Config(n_embd=384, n_head=6, n_layer=6, use_cache=False, **no_dropout)
-    source = transformers.GPT2LMHeadModel(config)
-    ours = from_transformers(source)
-
-    def compare(title: str, mask: Tensor) -> None:
-        tokens = torch.randint(config.vocab_size, mask.shape)
-        labels = tokens.masked_fill(~mask, -100)
-
-        def theirs() -> Tensor:
-            return source(tokens, attention_mask=mask.long(), labels=labels).loss
-
-        def mine() -> Tensor:
-            return next_token_loss(ours(tokens, mask), tokens, mask)
-
-        agree(mine(), theirs())
-        contenders = {"maskedlayers": step(ours, mine, train=True)}
-        contenders["transformers GPT-2"] = step(source, theirs, train=True)
-        race(f"GPT-2 of 6 layers and dim 384, loss and backward, {title}", contenders)
-
-    compare("16 x 128 skewed", skewed_mask(16, 128))
-    compare("8 x 128, no padding", torch.ones(8, 128, dtype=torch.bool))
+    source.to(torch.get_default_device())
+    compare_generation("distilgpt2, one prompt of 32", source, torch.ones(1, 32) == 1, 32)
+    compare_generation("distilgpt2, 8 skewed prompts of up to 128", source, skewed_mask(8, 128), 32)
 
 
 @torch.inference_mode()
