@@ -21,7 +21,7 @@ def force(path, patch):
         patch.setattr(segments, "_MAX_BAG", 2)
         patch.setattr(windows, "_MIN_ELEMENTS", 0)
     elif path == "static":
-        patch.setattr(modes, "FREE_TO_READ", ())
+        patch.setattr(modes, "READS_THE_CPU", False)
 
 
 @pytest.fixture(params=PATHS)

@@ -71,7 +71,10 @@ def _alike(sequences: Iterable[Tensor | Sequence], value: float) -> list[Tensor]
     """The sequences as tensors that differ only in length."""
     if not isinstance(value, Real):
         raise TypeError(f"value must be a number, got {value!r}. Any will do: the mask hides it.")
-    rows = [torch.as_tensor(sequence) for sequence in sequences]
+    rows = [each if isinstance(each, Tensor) else torch.as_tensor(each) for each in sequences]
+    kinds = {(row.shape[1:], row.ndim, row.dtype, row.device) for row in rows}
+    if len(kinds) == 1 and rows[0].ndim > 1:
+        return rows
     if any(row.ndim == 0 for row in rows):
         raise ValueError("sequences holds a single number. For one sequence pass [sequence].")
     # An empty list has no dtype or width of its own: torch would call it float32.

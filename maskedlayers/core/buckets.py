@@ -26,7 +26,7 @@ class Buckets:
     def __init__(self, sequences: Sequences, groups: list[list[int]]) -> None:
         lengths = sequences.tolist()
         own = [[lengths[i] for i in group] for group in groups]
-        self._shapes = [(len(each), max(each)) for each in own]
+        self._shapes = [(len(each), _width(each)) for each in own]
         self.lengths = [
             None if min(each) == max(each) else sequences.put(torch.tensor(each)) for each in own
         ]
@@ -48,6 +48,12 @@ class Buckets:
         parts = [part.flatten(0, 1) for part in parts]
         tokens = torch.cat(parts) if len(parts) > 1 else parts[0]
         return tokens if self._back is None else tokens.index_select(0, self._back)
+
+
+def _width(lengths: list[int]) -> int:
+    """Just short of a multiple of 16, attention takes twice as long. Padded rows may grow to it."""
+    longest = max(lengths)
+    return longest + -longest % 16 if min(lengths) < longest and longest % 16 > 8 else longest
 
 
 def _indices(lengths: list[int], order: list[int], widths: list[int]) -> tuple[Tensor, Tensor]:
@@ -80,23 +86,22 @@ def attention_groups(queries: Sequences, keys: Sequences, dim: int, reach: int) 
     def work(queries: int, keys: int) -> int:
         return dim * (queries * min(keys, reach) + _MOVE_COST * (queries + keys))
 
+    # From the longest down, equal sequences join the last group while that adds little padding.
     groups: list[list[int]] = []
-    widest, real, waste = (0, 0), 0, 0
+    widest, cost = (0, 0), 2 * _MOVE_COST * dim * (queries.size + keys.size)
     for equal in sorted(equal_groups(sizes), key=lambda group: sizes[group[0]], reverse=True):
-        size = sizes[equal[0]]
+        size, rows = sizes[equal[0]], len(groups[-1]) if groups else 0
         wider = max(widest[0], size[0]), max(widest[1], size[1])
-        rows, real = len(groups[-1] + equal) if groups else 0, real + len(equal) * work(*size)
-        # An empty sequence has no token to pad with.
-        if all(size) and all(widest) and rows * work(*wider) - real - waste <= call:
-            groups[-1], widest, waste = groups[-1] + equal, wider, rows * work(*wider) - real
+        padding = len(equal) * (work(*wider) - work(*size))
+        if wider != widest:
+            padding += rows * (work(*wider) - work(*widest))
+        if all(size) and all(widest) and padding <= call:  # An empty one has no token to repeat.
+            groups[-1] += equal
+            widest, cost = wider, cost + padding
         else:
             groups.append(equal)
-            widest, real, waste = size, len(equal) * work(*size), 0
+            widest, cost = size, cost + call
 
     # Neighbours of equal length need no gathering, which may be worth a few more calls.
     runs = [list(run) for _, run in groupby(range(len(sizes)), sizes.__getitem__)]
-    cost = call * len(groups) + 2 * _MOVE_COST * dim * (queries.size + keys.size)
-    for group in groups:
-        most = max(sizes[i][0] for i in group), max(sizes[i][1] for i in group)
-        cost += sum(work(*most) - work(*sizes[i]) for i in group)
     return runs if call * len(runs) <= cost else groups

@@ -12,7 +12,6 @@ from maskedlayers.core.checks import check_tokens, describe
 from maskedlayers.core.layout import Layout, Mask, as_layout
 from maskedlayers.core.masks import layout_of
 from maskedlayers.core.modes import is_traced
-from maskedlayers.core.sequences import Sequences
 from maskedlayers.core.states import Context, Keys, State, Summary, grown, stamp
 
 T = TypeVar("T")
@@ -70,7 +69,7 @@ class KVCache:
         """
         layout = layout_of(mask)
         past = self.past(next(iter(self._pasts), None) if layer is None else layer, layout)
-        return layout.unpack(continue_positions(layout.sequences, past.lengths))
+        return layout.unpack(layout.sequences.continued(past.lengths))
 
     def select(self, rows: Tensor | Sequence[int]) -> None:
         """Keep these rows, in this order: indices, which may repeat, or one bool for each row."""
@@ -148,7 +147,8 @@ class KVCache:
                 raise ValueError(f"a state must have the batch first, got {describe(tensor)}")
             return tensor.clone()  # It may be a view of a buffer that the caller fills again.
 
-        self.advance(layer, layout, Summary(tree_map_only(Tensor, own, state)))
+        summary = Summary(tree_map_only(Tensor, own, state))
+        self.advance(layer, layout, self.past(layer, layout), summary)
 
     def once(
         self, layer: nn.Module, compute: Callable[[Tensor, Any], T], context: Tensor, mask: Mask
@@ -176,6 +176,12 @@ class KVCache:
 
     # For the layers of this package.
 
+    def in_step(self, whole: bool | None) -> bool:
+        """Whether a step is under way. If that has not said whether it is `whole`, this does."""
+        if self._step is not None and self._step.whole is None:
+            self._step.whole = whole
+        return self._step is not None
+
     def past(self, layer: nn.Module | None, layout: Layout) -> Past:
         """What `layer` has seen of the rows of this chunk."""
         _refuse_documents(layout)
@@ -186,26 +192,25 @@ class KVCache:
         return Past(torch.zeros_like(sequences.lengths))
 
     def extend(
-        self, layer: nn.Module, layout: Layout, k: Tensor, v: Tensor, window: int | None
+        self, layer: nn.Module, layout: Layout, past: Past, k: Tensor, v: Tensor, window: int | None
     ) -> Keys:
-        """Add a chunk's keys and values to those of `layer`, and return them all."""
-        past, new = self.past(layer, layout), layout.sequences
-        old = past.state
-        if old is None:
-            old = Keys(
-                k.new_zeros(new.count, 0, *k.shape[1:]), v.new_zeros(new.count, 0, *v.shape[1:])
-            )
-        keys = old.extend(k, v, new, past.lengths)
+        """Add a chunk's keys and values to the `past` of `layer`, and return them all."""
+        new, keys = layout.sequences, past.state
+        if keys is None:
+            none = new.count, 0
+            keys = Keys(k.new_zeros(*none, *k.shape[1:]), v.new_zeros(*none, *v.shape[1:]))
+        keys = keys.extend(k, v, new, past.lengths)
         kept = keys.forget(grown(past.lengths, new), window) if self.forget and window else keys
-        self.advance(layer, layout, kept)
+        self.advance(layer, layout, past, kept)
         return keys
 
-    def advance(self, layer: nn.Module, layout: Layout, state: State | None = None) -> None:
-        """Count a chunk for `layer`, and keep its new `state`."""
-        before, _, turns = self.past(layer, layout)
-        self._check_turn(layer, turns + 1)
-        self._pasts[layer] = Past(grown(before, layout.sequences), state, turns + 1)
-        self._device, self._output = layout.device, layout
+    def advance(
+        self, layer: nn.Module, layout: Layout, past: Past, state: State | None = None
+    ) -> None:
+        """Count a chunk after the `past` of `layer`, and keep its new `state`."""
+        self._check_turn(layer, past.turns + 1)
+        self._pasts[layer] = Past(grown(past.lengths, layout.sequences), state, past.turns + 1)
+        self._device, self._output = layout.sequences.device, layout
 
     def resize(self, layout: Layout) -> None:
         """Record an output's layout that `output_mask(mask)` cannot tell, as it needs the past."""
@@ -300,24 +305,14 @@ class Step:
         self.undo = Undo(cache) if cache._step is None else None
 
     def __enter__(self) -> None:
-        outer = self.cache._step
-        if outer is None:
+        if not self.cache.in_step(self.whole):
             self.cache._step = self
-        elif outer.whole is None:
-            outer.whole = self.whole
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         if self.undo is not None:
             self.cache._step = None
             self.cache._has_model = self.cache._has_model or bool(self.whole and self.seen)
             self.undo.__exit__(error)
-
-
-def continue_positions(sequences: Sequences, past: Tensor) -> Tensor:
-    """The positions of a chunk's tokens, (tokens,), in rows that have `past` tokens before them."""
-    if sequences.full and sequences.width == 1:
-        return sequences.put(past)
-    return sequences.clear(sequences.positions + sequences.repeat(past))
 
 
 def _refuse_documents(layout: Layout) -> None:

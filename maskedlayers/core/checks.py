@@ -104,8 +104,8 @@ def check_mask(mask: Any, x: Tensor | None = None, name: str = "mask") -> Tensor
 
 def check_fit(shape: tuple[int, ...], device: torch.device, x: Tensor, name: str) -> None:
     """Refuse a mask or a layout of another shape or device than `x`."""
-    batch, time = x.shape[:2]
-    if len(shape) != 2 or shape[0] != batch or shape[1] != time:
+    if x.shape[:2] != shape:
+        batch, time = x.shape[:2]
         fix = "Give one entry per token, with the batch first; lengths_to_mask converts lengths."
         if time > 1 and tuple(shape[-2:]) == (time, time):
             fix = (

@@ -87,7 +87,8 @@ def _sdpa(
     lengths: Tensor | None,
     starts: Starts,
 ) -> Tensor:
-    q, k = q.to(v.dtype), k.to(v.dtype)  # Under autocast, a norm in `project` gives float32.
+    if q.dtype != v.dtype or k.dtype != v.dtype:  # Under autocast, a norm gives float32.
+        q, k = q.to(v.dtype), k.to(v.dtype)
     if q.numel() == 0 or k.numel() == 0:
         # Zeros that stay in the graph: DDP waits for a gradient for every parameter.
         zero = k[:0].sum() + v[:0].sum()

@@ -1,6 +1,8 @@
 """Where the real tokens are. Left padding, holes, documents and NaN are solved here, once."""
 
 import copy
+import math
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import torch
@@ -100,7 +102,7 @@ class Layout:
 
     def pack(self, x: Tensor) -> Tensor:
         """(batch, time, ...) to (tokens, ...), as `x[mask]` does. It may be a view of `x`."""
-        if x.shape[:2] != self.shape or x.device != self.device:
+        if x.shape[:2] != self.shape:
             as_layout(self, x)
         tokens = flatten(x)
         if self.index is not None:
@@ -111,13 +113,27 @@ class Layout:
 
     def unpack(self, tokens: Tensor) -> Tensor:
         """(tokens, ...) to (batch, time, ...), with zeros at the padding."""
-        shape = *self.shape, *tokens.shape[1:]
         if self._slots is not None:
-            return keep(tokens.index_select(0, self._slots).reshape(shape), self.mask)
-        if self.index is not None:
-            slots = tokens.new_zeros(shape[0] * shape[1], *shape[2:])
+            tokens = keep(tokens.index_select(0, self._slots), self.mask.flatten())
+        elif self.index is not None:
+            slots = tokens.new_zeros(self.shape[0] * self.shape[1], *tokens.shape[1:])
             tokens = slots.index_add_(0, self.index, tokens)  # Twice as fast as index_copy_.
-        return tokens.reshape(shape)
+        return torch.unflatten(tokens, 0, self.shape)
+
+    def split(self, x: Tensor) -> tuple[Tensor, ...]:
+        """Each sequence's tokens: views of `x`, unless there are holes. Not static or traced."""
+        lengths = self.sequences.tolist()
+        if self.index is not None and self.index.is_cpu and all(lengths):
+            ends = self.sequences.lengths.cumsum(0)
+            first, after = self.index[ends - self.sequences.lengths], self.index[ends - 1] + 1
+            if torch.equal(after - first, self.sequences.lengths):
+                cuts = [
+                    0,
+                    *torch.stack([first, after], 1).flatten().tolist(),
+                    math.prod(self.shape),
+                ]
+                return flatten(x).split([end - start for start, end in pairwise(cuts)])[1::2]
+        return self.pack(x).split(lengths)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Layout":
         """This layout for inputs on `device`. What the layers need to read stays on the host."""
@@ -199,7 +215,7 @@ def as_layout(mask: Mask, x: Tensor, *, name: str = "mask") -> Layout:
     if isinstance(mask, Layout):
         if mask.outer is not None and torch.compiler.is_dynamo_compiling():
             torch._check(x.shape[1] == mask.shape[1])  # The compiler may have two names for it.
-        check_fit(mask.shape, mask.device, x, name)
+        check_fit(mask.shape, mask.sequences.device, x, name)
         return mask
     if mask is None:
         return padded_layout(Sequences(x.shape[0], x.shape[1], x.device))

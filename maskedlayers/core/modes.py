@@ -4,26 +4,25 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-# Reading a value anywhere else waits for the device to finish its queue.
-FREE_TO_READ: tuple[str, ...] = ("cpu",)
+# Tests turn this off, to run on a CPU what an accelerator runs.
+READS_THE_CPU = True
 
 COMPILES_UNKNOWN_SIZES = torch.__version__ >= "2.13"
 
 
-def is_exported() -> bool:
-    """Whether this thread records a graph that is to run away from `torch.compile`."""
-    if torch.compiler.is_dynamo_compiling():
-        return False
-    # is_compiling() is true in every thread while any one compiles. The fake mode is our own.
-    exporting = torch.compiler.is_compiling() and torch._guards.detect_fake_mode() is not None
-    return exporting or torch._C._is_tracing()
-
-
 def is_traced() -> bool:
-    """Whether a graph is being recorded, so that a branch on a size would be baked into it."""
-    return torch.compiler.is_dynamo_compiling() or is_exported()
+    """Whether this thread records a graph, so that a branch on a size would be baked into it."""
+    if not torch.compiler.is_compiling():
+        return torch._C._is_tracing()
+    # is_compiling() is true in every thread while any one compiles. The fake mode is our own.
+    return torch.compiler.is_dynamo_compiling() or torch._guards.detect_fake_mode() is not None
+
+
+def is_exported() -> bool:
+    """Whether that graph is to run on its own, away from `torch.compile` and this package."""
+    return is_traced() and not torch.compiler.is_dynamo_compiling()
 
 
 def is_eager() -> bool:
@@ -38,7 +37,7 @@ def has_values(x: Tensor) -> bool:
 
 def is_readable(x: Tensor) -> bool:
     """Whether Python can read `x` without waiting for a device."""
-    return has_values(x) and x.device.type in FREE_TO_READ
+    return x.is_cpu and READS_THE_CPU and has_values(x)
 
 
 def can_skip(mask: Tensor) -> bool:
@@ -48,7 +47,18 @@ def can_skip(mask: Tensor) -> bool:
     # A strict export also runs through the compiler, and must not hold our operators.
     plain = COMPILES_UNKNOWN_SIZES and not torch.compiler.is_exporting()
     transformed = torch._C._are_functorch_transforms_active()
-    return plain and not transformed and mask.device.type in FREE_TO_READ
+    return plain and not transformed and mask.is_cpu and READS_THE_CPU
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether somebody else looks at this module's inputs and outputs."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+    )
 
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:

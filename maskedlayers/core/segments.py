@@ -1,14 +1,14 @@
 """Reductions over each sequence of a flat list of tokens, (tokens, dim) to (sequences, dim)."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from maskedlayers.core.layout import Layout
-from maskedlayers.core.modes import is_eager
+from maskedlayers.core.modes import is_eager, is_readable
 from maskedlayers.core.sequences import Sequences
 
 # embedding_bag adds one token after another, so its rounding error grows with the size of a bag.
@@ -19,13 +19,13 @@ _LONG = 4096
 
 def widen(x: Tensor) -> Tensor:
     """`x` in at least float32."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x if x.element_size() >= 4 else x.float()
 
 
 def segment_sum(tokens: Tensor, sequences: Sequences) -> Tensor:
     """In at least float32."""
     if sequences.ragged and is_eager() and tokens.numel():
-        return BagSum.apply(widen(tokens), sequences, None)
+        return bag_sum(widen(tokens), sequences, None)
     return sequences.to_rows(tokens).sum(1, dtype=torch.promote_types(tokens.dtype, torch.float32))
 
 
@@ -35,19 +35,28 @@ def segment_mean(tokens: Tensor, sequences: Sequences) -> Tensor:
 
 def counts(sequences: Sequences) -> Tensor:
     """What a mean divides by, (sequences, 1)."""
-    return sequences.put(sequences.lengths).clamp(min=1)[:, None]
+    return sequences.remember(
+        "counts", lambda: sequences.put(sequences.lengths).clamp(min=1)[:, None]
+    )
 
 
 def segment_max(tokens: Tensor, sequences: Sequences) -> Tensor:
     """Zeros for an empty sequence."""
     if not sequences.ragged or not is_eager():
         best = amax(sequences.to_rows(tokens, -torch.inf))
-    elif tokens.numel() > _LONG * sequences.count:
+    elif is_long(tokens, sequences):
         return torch.stack([amax(piece) for piece in tokens.split(sequences.tolist())])
     else:
         best = tokens.new_full((sequences.count, tokens.shape[1]), -torch.inf)
         best = best.scatter_reduce(0, sequences.owners[:, None].expand_as(tokens), tokens, "amax")
     return torch.where(sequences.put(sequences.lengths)[:, None] > 0, best, 0)
+
+
+def is_long(x: Tensor, sequences: Sequences) -> bool:
+    """Whether the sequences can be cut apart, and are worth a call each."""
+    return (
+        sequences.ragged and is_eager() and sequences.size * x.shape[-1] > _LONG * sequences.count
+    )
 
 
 def amax(x: Tensor) -> Tensor:
@@ -56,12 +65,12 @@ def amax(x: Tensor) -> Tensor:
 
 
 def segment_moments(
-    tokens: Tensor, sequences: Sequences, groups: int | None = None
+    tokens: Tensor, sequences: Sequences, groups: int | None = None, *, spend: bool = False
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """A rough mean, the tokens less that, their remaining mean, and their variance.
 
     A norm magnifies the rounding of a mean, so it is taken twice. With `groups`, features share
-    their statistics.
+    their statistics. With `spend`, the second result is overwritten where that saves a copy.
     """
 
     def mean(tokens: Tensor) -> Tensor:
@@ -72,38 +81,55 @@ def segment_moments(
         return grouped.mean(2, keepdim=True).expand_as(grouped).flatten(1)
 
     rough = mean(tokens.detach())
-    centred = with_own(torch.sub, tokens, sequences, rough)
+    centred = shifted(tokens, sequences, -rough)
     rest = mean(centred)
-    return rough, centred, rest, (mean(centred * centred) - rest * rest).clamp(min=0)
+    squares = (
+        centred.mul_(centred)
+        if spend and is_readable(centred) and not torch.is_grad_enabled()
+        else centred * centred
+    )
+    return rough, centred, rest, torch.addcmul(mean(squares), rest, rest, value=-1).relu_()
 
 
-def with_own(
-    operation: Callable[..., Tensor], tokens: Tensor, sequences: Sequences, *values: Tensor
+def shifted(
+    tokens: Tensor, sequences: Sequences, shift: Tensor, scale: Tensor | None = None
 ) -> Tensor:
-    """`operation(tokens, *values)`, where each token meets the values of its own sequence."""
-    if sequences.ragged:
-        return operation(tokens, *(sequences.repeat(each) for each in values))
-    rows = tokens.reshape(sequences.count, sequences.width, tokens.shape[1])
-    return sequences.from_rows(operation(rows, *(each[:, None] for each in values)))
+    """`tokens * scale + shift`, where each token meets the values of its own sequence."""
+    if sequences.ragged and is_eager():
+        out = _Repeat.apply(shift, sequences) if shift.requires_grad else sequences.repeat(shift)
+        return (
+            out.add_(tokens)
+            if scale is None
+            else out.addcmul_(tokens, _Repeat.apply(scale, sequences))
+        )
+    rows = sequences.to_rows(tokens)
+    return sequences.from_rows((rows if scale is None else rows * scale[:, None]) + shift[:, None])
 
 
-class BagSum(torch.autograd.Function):
-    """A sum that copies nothing. With a `layout`, it picks the real tokens from a flattened batch.
+def bag_sum(tokens: Tensor, sequences: Sequences, layout: Layout | None) -> Tensor:
+    """A sum that copies nothing. With a `layout`, it picks the tokens from a flattened batch."""
+    if torch.is_grad_enabled() or forward_ad.unpack_dual(tokens).tangent is not None:
+        return _BagSum.apply(tokens, sequences, layout)
+    index = None if layout is None else layout.index
+    if index is None:
+        index = sequences.remember(
+            "all", lambda: torch.arange(sequences.size, device=tokens.device)
+        )
+    starts, owners = sequences.remember("bags", lambda: _bags(sequences))
+    sums = torch.embedding_bag(tokens.detach(), index, starts)[0]
+    if owners is None:
+        return sums
+    wide = sums.double() if sums.is_cpu else sums
+    return wide.new_zeros(sequences.count, sums.shape[1]).index_add_(0, owners, wide).to(sums)
 
-    The backward is our own, because that of `embedding_bag` has no derivative in turn.
-    """
+
+class _BagSum(torch.autograd.Function):
+    """The backward is our own, because that of `embedding_bag` has no derivative in turn."""
 
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, sequences: Sequences, layout: Layout | None) -> Tensor:
         ctx.sequences, ctx.layout = sequences, layout
-        index = None if layout is None else layout.index
-        index = torch.arange(sequences.size, device=tokens.device) if index is None else index
-        starts, owners = sequences.remember("bags", lambda: _bags(sequences))
-        sums = F.embedding_bag(index, tokens.detach(), starts, mode="sum")
-        if owners is None:
-            return sums
-        wide = sums.double() if sums.is_cpu else sums
-        return wide.new_zeros(sequences.count, sums.shape[1]).index_add_(0, owners, wide).to(sums)
+        return bag_sum(tokens, sequences, layout)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -114,7 +140,24 @@ class BagSum(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
-        return BagSum.apply(tangent, ctx.sequences, ctx.layout)
+        return bag_sum(tangent, ctx.sequences, ctx.layout)
+
+
+class _Repeat(torch.autograd.Function):
+    """`Sequences.repeat`, with a backward that is several times as fast as `index_add`."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, sequences: Sequences) -> Tensor:
+        ctx.sequences = sequences
+        return sequences.repeat(values)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return segment_sum(gradient, ctx.sequences).to(gradient.dtype), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return ctx.sequences.repeat(tangent)
 
 
 def _bags(sequences: Sequences) -> tuple[Tensor, Tensor | None]:

@@ -75,6 +75,8 @@ class Sequences:
 
     def put(self, values: Tensor) -> Tensor:
         """Move values from the host to the tokens' device, without waiting for it."""
+        if values.device == self.device:
+            return values
         return values.to(self.device, non_blocking=self.device.type != "cpu")
 
     @property
@@ -102,6 +104,15 @@ class Sequences:
 
         return self.remember("positions", make)
 
+    def continued(self, past: Tensor, padding_too: bool = False) -> Tensor:
+        """`positions`, in sequences that have `past` tokens before these."""
+        if self.full and self.width == 1:
+            return self.put(past)
+        if self.ragged:
+            return self.positions + self.repeat(past)
+        positions = flatten(self.put(past)[:, None] + torch.arange(self.width, device=self.device))
+        return positions if padding_too else self.clear(positions)
+
     @property
     def mask(self) -> Tensor:
         """The mask of `to_rows`, (count, width)."""
@@ -121,7 +132,7 @@ class Sequences:
         if self.ragged:
             rows = tokens.new_full((self.count * self.width, *tokens.shape[1:]), fill)
             tokens = rows.index_copy(0, self.owners * self.width + self.positions, tokens)
-        return self.clear(tokens, fill).reshape(self.count, self.width, *tokens.shape[1:])
+        return torch.unflatten(self.clear(tokens, fill), 0, (self.count, self.width))
 
     def from_rows(self, rows: Tensor) -> Tensor:
         """Undo `to_rows`."""
@@ -130,9 +141,9 @@ class Sequences:
 
 def flatten(x: Tensor) -> Tensor:
     """(batch, time, ...) to (batch * time, ...)."""
-    tokens = x.flatten(0, 1)
+    tokens, exported = x.flatten(0, 1), type(x) is not Tensor and is_exported()
     # Export cannot work out the strides of this view once it is unflattened again.
-    return tokens.clone(memory_format=torch.contiguous_format) if is_exported() else tokens
+    return tokens.clone(memory_format=torch.contiguous_format) if exported else tokens
 
 
 def keep(x: Tensor, mask: Tensor, fill: float = 0) -> Tensor:

@@ -1,5 +1,6 @@
 """What one layer remembers. A state never changes, so undoing a call only puts the old one back."""
 
+import operator
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -22,6 +23,8 @@ class State(Protocol):
 
 def grown(lengths: Tensor, chunk: Sequences) -> Tensor:
     """`lengths` after a chunk. They stay on the host if both are there."""
+    if chunk.full:
+        return lengths + chunk.width
     if lengths.device == chunk.lengths.device:
         return lengths + chunk.lengths
     return chunk.put(lengths) + chunk.put(chunk.lengths)
@@ -63,22 +66,29 @@ class Keys(NamedTuple):
             slots = self.slots + new.width
         else:
             lengths = held.tolist()
-            slots = max(map(sum, zip(lengths, new.tolist(), strict=True)), default=0)
+            slots = max(map(operator.add, lengths, new.tolist()), default=0)
             level = lengths[0] if new.full and len(set(lengths)) == 1 else None
 
-        stores = []
-        for store, chunk in ((self.keys, k), (self.values, v)):
-            store = _with_room(store, slots)
-            if level is not None:
-                store[:, level:slots] = new.to_rows(chunk)
-            elif new.ragged:
-                store[new.owners, new.repeat(held) + new.positions] = chunk.to(store.dtype)
-            else:
-                rows = torch.arange(new.count, device=new.device)[:, None]
-                places = new.put(held)[:, None] + torch.arange(new.width, device=new.device)
-                store[rows, places] = new.to_rows(chunk).to(store.dtype)
-            stores.append(store)
-        return Keys(stores[0], stores[1], slots, self.forgotten, self.window)
+        keys, values = self._with_room(slots)
+        if level is not None:
+            keys[:, level:slots], values[:, level:slots] = new.to_rows(k), new.to_rows(v)
+        else:
+            places = new.owners, new.continued(held, padding_too=True)
+            keys.index_put_(places, new.clear(k).to(keys.dtype))
+            values.index_put_(places, new.clear(v).to(values.dtype))
+        return Keys(keys, values, slots, self.forgotten, self.window)
+
+    def _with_room(self, slots: int) -> tuple[Tensor, Tensor]:
+        """The stores if they may be written to and have more than `slots`, or else copies."""
+        room, wanted = self.keys.shape[1], slots
+        # A store that autograd may have saved has no spare room, so it is never written to.
+        if not torch.is_grad_enabled() and is_eager():
+            writable = torch.is_inference_mode_enabled() or not self.keys.is_inference()
+            if slots < room and writable:
+                return self.keys, self.values
+            wanted += slots // 2 + 16
+        sides = 0, 0, 0, 0, 0, wanted - room
+        return F.pad(self.keys, sides), F.pad(self.values, sides)
 
     def forget(self, lengths: Tensor, window: int) -> "Keys":
         """Drop what later queries cannot see, once that is most of it."""
@@ -109,17 +119,6 @@ class Keys(NamedTuple):
         rows = torch.arange(len(held), device=device)[:, None]
         keys, values = (keep(store[rows, places], real) for store in (self.keys, self.values))
         return Keys(keys, values, slots, first, self.window)
-
-
-def _with_room(store: Tensor, slots: int) -> Tensor:
-    """`store` if it may be written to and has more than `slots`, or else a copy of that size."""
-    room = store.shape[1]
-    if torch.is_grad_enabled() or not is_eager():
-        return F.pad(store, (0, 0, 0, 0, 0, slots - room))
-    # A store that autograd may have saved has no spare room, so it is never written to.
-    if slots < room and (torch.is_inference_mode_enabled() or not store.is_inference()):
-        return store
-    return F.pad(store, (0, 0, 0, 0, 0, slots + slots // 2 + 16 - room))
 
 
 class Context(NamedTuple):

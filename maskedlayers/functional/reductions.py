@@ -8,9 +8,10 @@ from maskedlayers.core.layout import Layout, Mask, as_layout
 from maskedlayers.core.modes import is_eager, is_readable
 from maskedlayers.core.scoring import safe_softmax
 from maskedlayers.core.segments import (
-    BagSum,
     amax,
+    bag_sum,
     counts,
+    is_long,
     segment_max,
     segment_moments,
     segment_sum,
@@ -47,6 +48,8 @@ def masked_max(x: Tensor, mask: Mask = None) -> Tensor:
     layout = _checked(x, mask)
     if _reduces_in_place(layout):
         return keep(amax(keep(x, layout.mask, -torch.inf)), layout.mask.any(1))
+    if is_long(x, layout.sequences):
+        return torch.stack([amax(piece) for piece in layout.split(x)])
     return segment_max(layout.pack(x), layout.sequences)
 
 
@@ -75,7 +78,8 @@ def masked_moments(x: Tensor, mask: Mask = None) -> tuple[Tensor, Tensor]:
     (tensor([[3.]]), tensor([[4.]]))
     """
     layout = _checked(x, mask)
-    rough, _, rest, variance = segment_moments(widen(layout.pack(x)), layout.sequences)
+    tokens = widen(layout.pack(x))
+    rough, _, rest, variance = segment_moments(tokens, layout.sequences, spend=True)
     return rough + rest, variance
 
 
@@ -86,8 +90,11 @@ def masked_stats(x: Tensor, mask: Mask = None) -> Tensor:
     tensor([[3., 2.]])
     """
     mean, variance = masked_moments(x, mask)
-    constant = variance == 0  # The square root has no finite slope there.
-    deviation = variance.masked_fill(constant, 1).sqrt().masked_fill(constant, 0)
+    if torch.is_grad_enabled():
+        constant = variance == 0  # The square root has no finite slope there.
+        deviation = variance.masked_fill(constant, 1).sqrt().masked_fill(constant, 0)
+    else:
+        deviation = variance.sqrt()
     return torch.cat([mean, deviation], dim=-1).to(x.dtype)
 
 
@@ -146,14 +153,16 @@ def _sum(x: Tensor, layout: Layout) -> Tensor:
     if _reduces_in_place(layout):
         return keep(x, layout.mask).sum(1, dtype=torch.promote_types(x.dtype, torch.float32))
     if layout.sequences.ragged and is_eager() and x.numel() and x.element_size() >= 4:
-        return BagSum.apply(x.flatten(0, 1), layout.sequences, layout)
+        return bag_sum(x.flatten(0, 1), layout.sequences, layout)
     return segment_sum(layout.pack(x), layout.sequences)
 
 
 def _end(x: Tensor, mask: Mask, last: bool) -> Tensor:
     """Each sequence's first or last token, without reading the others."""
     check_features(x)
-    if isinstance(mask, Layout) and not as_layout(mask, x).sequences.static:
+    if isinstance(mask, Layout) and as_layout(mask, x).index is None and mask.sequences.full:
+        x, mask = mask.sequences.to_rows(mask.pack(x)), None
+    if isinstance(mask, Layout) and not mask.sequences.static:
         lengths, size = mask.lengths, mask.sequences.size
         # One slot more, for an empty sequence to point at.
         slots = torch.arange(size, device=x.device) if mask.index is None else mask.index

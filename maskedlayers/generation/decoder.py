@@ -14,6 +14,7 @@ from maskedlayers.core.cache import KVCache
 from maskedlayers.core.checks import check_batch, describe
 from maskedlayers.core.layout import Layout, Mask
 from maskedlayers.core.masks import as_mask
+from maskedlayers.core.modes import is_hooked
 from maskedlayers.functional import masked_last
 from maskedlayers.layers.base import MaskedLayer
 from maskedlayers.layers.routing import unwrap
@@ -53,6 +54,7 @@ class Decoder:
         self._rows = list(range(len(tokens)))  # The caller's row for each of the cache's.
         self._longest = self._checked_length(count, reads_context)
 
+        self._inference = False
         self._takes_layout = isinstance(inner, MaskedLayer) and inner.takes_layout
         last_only = "last_only" in inspect.signature(inner.forward).parameters
         self._options = {"last_only": True} if last_only else {}
@@ -63,6 +65,9 @@ class Decoder:
         patched = any("forward" in vars(part) for part in self._parts[1:])
         if patched or not all(home.startswith(_TRUSTED) for home in homes):
             self._probe()
+        else:  # It is faster, but tensors made in it must not reach other people's code.
+            hooked = any(is_hooked(part) for part in self._parts)
+            self._inference = not (self.shared or self.context or hooked)
         return self.feed(self.tokens, self.mask.cpu())
 
     def step(self, token: Tensor, alive: list[bool], parents: list[int] | None = None) -> Tensor:
@@ -86,7 +91,11 @@ class Decoder:
         )
 
     def feed(self, tokens: Tensor, host_mask: Tensor | None) -> Tensor:
-        return self._logits(self.model, tokens, host_mask, self.cache)
+        if not self._inference:
+            return self._logits(self.model, tokens, host_mask, self.cache)
+        with torch.inference_mode():
+            logits = self._logits(self.model, tokens, host_mask, self.cache)
+        return logits.clone()
 
     def _logits(
         self, model: nn.Module, tokens: Tensor, host_mask: Tensor | None, cache: KVCache

@@ -6,10 +6,11 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from maskedlayers.core.cache import KVCache, continue_positions
+from maskedlayers.core.cache import KVCache
 from maskedlayers.core.checks import check_features, check_sizes
 from maskedlayers.core.kernel import attend, attend_with_past
 from maskedlayers.core.layout import Layout, Mask, as_layout
+from maskedlayers.core.linear import apply_linear
 from maskedlayers.core.masks import causal_mask
 from maskedlayers.core.scoring import ScoreBias, Scoring, attention_weights
 from maskedlayers.layers.base import MaskedLayer
@@ -64,9 +65,12 @@ class Attention(MaskedLayer):
         self.out_proj = nn.Linear(num_heads * head_dim, dim, bias=bias)
         self.scale, self.score_bias = scale, score_bias
 
-    def _heads(self, features: Tensor) -> Tensor:
-        """(tokens, heads * head_dim) to (tokens, heads, head_dim)."""
-        return features.view(features.shape[0], features.shape[1] // self.head_dim, self.head_dim)
+    def _heads(self, projection: nn.Module, tokens: Tensor) -> Tensor:
+        """(tokens, dim) to (tokens, heads, head_dim)."""
+        return torch.unflatten(apply_linear(projection, tokens), 1, (-1, self.head_dim))
+
+    def _merge(self, heads: Tensor) -> Tensor:
+        return apply_linear(self.out_proj, heads.flatten(1))
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, queries: Layout, keys: Layout) -> Tensor:
         if self._observer is not None:
@@ -144,7 +148,7 @@ class SelfAttention(Attention):
         layout = as_layout(mask, x)
         q, k, v = self.project(layout.pack(x), layout.sequences.positions)
         heads = self._attend(q, k, v, layout, layout)
-        return layout.unpack(self.out_proj(heads.flatten(1)))
+        return layout.unpack(self._merge(heads))
 
     def project(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, each (tokens, heads, head_dim). Override it to change them.
@@ -152,9 +156,9 @@ class SelfAttention(Attention):
         `tokens`, (tokens, dim), come from many sequences: treat each alone. `positions`,
         (tokens,), tells where each stands in its own.
         """
-        q = self._heads(self.q_proj(tokens))
-        k = self._heads(self.k_proj(tokens))
-        v = self._heads(self.v_proj(tokens))
+        q = self._heads(self.q_proj, tokens)
+        k = self._heads(self.k_proj, tokens)
+        v = self._heads(self.v_proj, tokens)
         if self.rotary is not None:
             q, k = self.rotary(q, k, positions)
         return q, k, v
@@ -222,13 +226,13 @@ class CausalSelfAttention(SelfAttention):
         check_features(x, self.dim)
         layout = as_layout(mask, x)
         past = cache.past(self, layout)
-        q, k, v = self.project(layout.pack(x), continue_positions(layout.sequences, past.lengths))
-        keys = cache.extend(self, layout, k, v, self.window)
+        q, k, v = self.project(layout.pack(x), layout.sequences.continued(past.lengths))
+        keys = cache.extend(self, layout, past, k, v, self.window)
         if past.state is None:
             heads = self._attend(q, k, v, layout, layout)
         else:
             heads = attend_with_past(q, layout.sequences, keys, past.lengths, self._scoring())
-        return layout.unpack(self.out_proj(heads.flatten(1)))
+        return layout.unpack(self._merge(heads))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         before = self.causal_mask

@@ -14,6 +14,7 @@ from maskedlayers.core.cache import KVCache, Step
 from maskedlayers.core.checks import check_mask, describe
 from maskedlayers.core.layout import Layout, as_layout, mask_for_hooks, repack
 from maskedlayers.core.masks import layout_of
+from maskedlayers.core.modes import is_hooked
 
 
 class MaskedLayer(nn.Module):
@@ -93,18 +94,14 @@ class MaskedLayer(nn.Module):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         cache = kwargs.get("cache")
-        if isinstance(cache, KVCache):
-            with Step(cache, self._whole_step):
-                out = _call(self, args, kwargs)
-                if self._remembers and self not in cache:
-                    raise TypeError(
-                        f"{type(self).__name__}.forward did not pass the cache on, and would forget "
-                        "the past. Hand it to super().forward."
-                    )
-                return out
-        if cache is not None and self.takes_layout:
-            raise TypeError(f"cache must be a maskedlayers.KVCache, got {describe(cache)}")
-        return _call(self, args, kwargs)
+        if not isinstance(cache, KVCache):
+            if cache is not None and self.takes_layout:
+                raise TypeError(f"cache must be a maskedlayers.KVCache, got {describe(cache)}")
+            return _call(self, args, kwargs)
+        if cache.in_step(self._whole_step):
+            return _call(self, args, kwargs, cache)
+        with Step(cache, self._whole_step):
+            return _call(self, args, kwargs, cache)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, nn.Module):
@@ -143,17 +140,6 @@ class MaskedPool(MaskedLayer):
         return True
 
 
-def is_hooked(module: nn.Module) -> bool:
-    """Whether somebody else looks at this module's inputs and outputs."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-    )
-
-
 def output_layout(layer: MaskedLayer, layout: Layout, cache: KVCache | None) -> Layout:
     """The layout of what `layer` has just returned. Clear `cache.resized` before the call."""
     after = layer.output_mask(layout)
@@ -165,13 +151,20 @@ def output_layout(layer: MaskedLayer, layout: Layout, cache: KVCache | None) -> 
     return after
 
 
-def _call(layer: MaskedLayer, args: tuple, kwargs: dict[str, Any]) -> Any:
+def _call(layer: MaskedLayer, args: tuple, kwargs: dict, cache: KVCache | None = None) -> Any:
     if len(args) > 2 and torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
         raise TypeError("export these layers to ONNX with torch.onnx.export(..., dynamo=True)")
-    knows_layouts = layer.takes_layout and "forward" not in layer.__dict__
-    if knows_layouts and not is_hooked(layer):
-        return nn.Module.__call__(layer, *args, **kwargs)
-    return _call_padded(layer, None, args, kwargs, knows_layouts)
+    if layer.takes_layout and not is_hooked(layer):
+        out = nn.Module.__call__(layer, *args, **kwargs)
+    else:
+        knows_layouts = layer.takes_layout and "forward" not in layer.__dict__
+        out = _call_padded(layer, None, args, kwargs, knows_layouts)
+    if cache is not None and layer._remembers and layer not in cache:
+        raise TypeError(
+            f"{type(layer).__name__}.forward did not pass the cache on, and would forget the past. "
+            "Hand it to super().forward."
+        )
+    return out
 
 
 def _call_padded(

@@ -86,26 +86,18 @@ class Block(MaskedLayer):
         check_context(self, context, context_mask)
         given = as_layout(mask, x)
         x = repack(x, given, layout := given.packed())
-        call = layout, cache, context, context_mask
+        options = layout, cache, context, context_mask
 
-        x = self._residual(x, self.attention_norm, self.attention, self.attention_dropout, *call)
+        x = self._residual("attention", x, *options)
         if self.cross_attention is not None:
-            norm, dropout = self.cross_attention_norm, self.cross_attention_dropout
-            x = self._residual(x, norm, self.cross_attention, dropout, *call)
-        norm, dropout = self.feed_forward_norm, self.feed_forward_dropout
-        x = self._residual(x, norm, self.feed_forward, dropout, *call)
+            x = self._residual("cross_attention", x, *options)
+        x = self._residual("feed_forward", x, *options)
         return repack(x, layout, given)
 
-    def _residual(
-        self,
-        x: Tensor,
-        norm: nn.Module,
-        layer: nn.Module,
-        dropout: nn.Module,
-        layout: Layout,
-        *options: Any,
-    ) -> Tensor:
+    def _residual(self, name: str, x: Tensor, layout: Layout, *options: Any) -> Tensor:
         """`x + dropout(layer(norm(x)))`, or else `norm(x + dropout(layer(x)))`."""
+        parts: dict[str, Any] = self._modules
+        norm, layer, dropout = parts[f"{name}_norm"], parts[name], parts[f"{name}_dropout"]
         branch = run(norm, x, layout, *options) if self.norm_first else (x, layout)
         branch = run(dropout, *run(layer, *branch, *options), *options)
         x = add_branch(x, layout, *branch)

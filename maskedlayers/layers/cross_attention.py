@@ -53,19 +53,19 @@ class CrossAttention(Attention):
         cache: KVCache | None = None,
     ) -> Tensor:
         layout, context = as_layout(mask, x), self._checked(x, context)
-        queries, q = layout.sequences, self._heads(self.q_proj(layout.pack(x)))
+        queries, q = layout.sequences, self._heads(self.q_proj, layout.pack(x))
         if cache is None:
             keys = self._paired(layout, context, context_mask)
             heads, lengths = self._attend(q, *self._keys(context, keys), layout, keys), keys.lengths
         else:
-            past = cache.past(self, layout).lengths
+            past = cache.past(self, layout)
             k, v, lengths = cache.once(self, self._key_rows, context, context_mask)
             _check_counts(queries.count, len(lengths))
-            starts = queries.put(past), 0
+            starts = queries.put(past.lengths), 0
             heads = attend_rows(queries.to_rows(q), k, v, self._scoring(), lengths, starts)
             heads = queries.from_rows(heads)
-            cache.advance(self, layout)
-        return layout.unpack(keep(self.out_proj(heads.flatten(1)), queries.repeat(lengths > 0)))
+            cache.advance(self, layout, past)
+        return layout.unpack(keep(self._merge(heads), queries.repeat(lengths > 0)))
 
     def attention_weights(
         self, x: Tensor, mask: Mask = None, *, context: Tensor, context_mask: Mask = None
@@ -73,12 +73,12 @@ class CrossAttention(Attention):
         """(batch, heads, time, context_time), before dropout; zero at the padding of either."""
         layout = as_layout(mask, x)
         keys = self._paired(layout, self._checked(x, context), context_mask)
-        q, (k, _) = self._heads(self.q_proj(layout.pack(x))), self._keys(context, keys)
+        q, (k, _) = self._heads(self.q_proj, layout.pack(x)), self._keys(context, keys)
         return attention_weights(q, k, layout, keys, self._scoring())
 
     def _keys(self, context: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
         tokens = layout.pack(context)
-        return self._heads(self.k_proj(tokens)), self._heads(self.v_proj(tokens))
+        return self._heads(self.k_proj, tokens), self._heads(self.v_proj, tokens)
 
     def _key_rows(self, context: Tensor, mask: Mask) -> tuple[Tensor, Tensor, Tensor]:
         layout = as_layout(mask, context, name="context_mask")

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from maskedlayers.core.cache import KVCache
 from maskedlayers.core.checks import check_features, check_ids, check_sizes, check_tokens
 from maskedlayers.core.layout import Mask, as_layout
-from maskedlayers.core.linear import few_token_linear
+from maskedlayers.core.linear import linear
 from maskedlayers.layers.base import MaskedLayer
 
 
@@ -70,7 +70,7 @@ class TokenEmbedding(Table):
         """
         check_features(x, self.dim)
         layout = as_layout(mask, x)
-        return layout.unpack(few_token_linear(layout.pack(x), self._head_weight()))
+        return layout.unpack(linear(layout.pack(x), self._head_weight()))
 
     def _head_weight(self) -> Tensor:
         return self.weight

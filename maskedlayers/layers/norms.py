@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from maskedlayers.core.cache import KVCache
 from maskedlayers.core.checks import check_features
 from maskedlayers.core.layout import Mask, as_layout
-from maskedlayers.core.segments import segment_moments, widen, with_own
+from maskedlayers.core.segments import segment_moments, shifted, widen
 from maskedlayers.layers.base import MaskedLayer
 
 
@@ -113,11 +113,7 @@ class MaskedGroupNorm(MaskedLayer, nn.GroupNorm):
         _, centred, mean, variance = segment_moments(tokens, sequences, self.num_groups)
         scale = _scale(self, variance)
         shift = -mean * scale if self.bias is None else self.bias - mean * scale
-        return layout.unpack(with_own(_affine, centred, sequences, scale, shift).to(x.dtype))
-
-
-def _affine(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-    return torch.addcmul(shift, x, scale)
+        return layout.unpack(shifted(centred, sequences, shift, scale).to(x.dtype))
 
 
 def _scale(norm: MaskedBatchNorm | MaskedGroupNorm, variance: Tensor) -> Tensor:

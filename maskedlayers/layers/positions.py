@@ -1,13 +1,15 @@
 """Positions, counted in real tokens: added to the input, or rotated into attention."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from maskedlayers.core.cache import KVCache, continue_positions
+from maskedlayers.core.cache import KVCache
 from maskedlayers.core.checks import check_features, check_sizes, check_values
 from maskedlayers.core.layout import Layout, Mask, as_layout
-from maskedlayers.core.modes import is_eager, is_readable
+from maskedlayers.core.modes import has_values, is_eager, is_readable
 from maskedlayers.core.states import grown
 from maskedlayers.layers.base import MaskedLayer
 from maskedlayers.layers.embeddings import Table
@@ -86,14 +88,12 @@ class SinusoidalPositions(MaskedLayer):
         check_features(x, self.dim)
         layout = as_layout(mask, x)
         positions, width = _advance(self, layout, cache), layout.sequences.width
-        if cache is not None:
-            return layout.unpack(layout.pack(x) + self._waves(positions, x.dtype))
-        table = self._waves(torch.arange(width, device=x.device), x.dtype)
-        return layout.unpack(layout.pack(x) + table.index_select(0, positions))
-
-    def _waves(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
-        angles = positions[:, None] * _frequencies(self.dim, 10000, dtype, positions.device)
-        return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)[:, : self.dim].to(dtype)
+        if cache is None and has_values(x):
+            table = _wave_table(1 << width.bit_length(), self.dim, x.dtype, x.device)
+            waves = table.index_select(0, positions)
+        else:
+            waves = _waves(positions, self.dim, x.dtype)
+        return layout.unpack(layout.pack(x) + waves)
 
     def extra_repr(self) -> str:
         return f"{self.dim}"
@@ -138,6 +138,16 @@ class RotaryEmbedding(nn.Module):
         return f"{self.head_dim}, base={self.base}"
 
 
+def _waves(positions: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    angles = positions[:, None] * _frequencies(dim, 10000, dtype, positions.device)
+    return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)[:, :dim].to(dtype)
+
+
+@functools.lru_cache(maxsize=4)
+def _wave_table(length: int, dim: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return _waves(torch.arange(length, device=device), dim, dtype)
+
+
 def _frequencies(dim: int, base: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     """(dim / 2,), in at least float32. They are no buffer, which casting the model would round."""
     dtype = torch.promote_types(dtype, torch.float32)
@@ -154,9 +164,9 @@ def _advance(
         if max_length is not None and is_eager() and sequences.width <= max_length:
             return positions
     else:
-        past = cache.past(layer, layout).lengths
-        positions, lengths = continue_positions(sequences, past), grown(past, sequences)
-        cache.advance(layer, layout)
+        past = cache.past(layer, layout)
+        positions, lengths = sequences.continued(past.lengths), grown(past.lengths, sequences)
+        cache.advance(layer, layout, past)
     if max_length is None or (
         is_readable(lengths) and max(lengths.tolist(), default=0) <= max_length
     ):

@@ -12,9 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from maskedlayers.core.modes import is_exported
+from maskedlayers.core.modes import is_exported, is_hooked
 from maskedlayers.core.sequences import Sequences
-from maskedlayers.layers.base import is_hooked
 from maskedlayers.layers.onnx_rnn import onnx_rnn
 
 States = tuple[Tensor, ...]
@@ -61,7 +60,7 @@ def recur(
         return _in_stretches(
             rnn, tokens, sequences, states, 0 if exact else _STRETCH_COST[rnn.mode]
         )
-    return _packed(rnn, tokens, sequences, states)
+    return _packed(rnn, tokens, sequences, states, final)
 
 
 def _call_dense(rnn: Any, rows: Tensor, states: States | None) -> tuple[Tensor, States]:
@@ -156,11 +155,13 @@ class _Timetable:
 
 
 def _packed(
-    rnn: Any, tokens: Tensor, sequences: Sequences, states: States
+    rnn: Any, tokens: Tensor, sequences: Sequences, states: States, final: bool
 ) -> tuple[Tensor, States]:
     table = _Timetable(sequences, 0)
     slots, rows = table.slots(), table.stretches[0][1]
     packed = PackedSequence(torch.empty_like(tokens).index_copy(0, slots, tokens), table.sizes)
+    if not final:
+        return _call(rnn, packed, None)[0].data.index_select(0, slots), states
     busy = table.order[:rows]
     out, last = _call(rnn, packed, tuple(state[:, busy] for state in states))
     states = tuple(

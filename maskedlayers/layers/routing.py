@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from maskedlayers.core.cache import KVCache
 from maskedlayers.core.checks import check_features, check_values, describe
 from maskedlayers.core.layout import Layout, repack
+from maskedlayers.core.modes import is_hooked
 from maskedlayers.core.sequences import with_stand_ins
-from maskedlayers.layers.base import MaskedLayer, check_output, is_hooked, output_layout
+from maskedlayers.layers.base import MaskedLayer, check_output, output_layout
 
 # Matched by `forward`, so that a subclass counts only if it computes the same thing.
 _PER_TOKEN = tuple(
@@ -167,6 +168,8 @@ def run(
     context_mask: Any = None,
 ) -> tuple[Tensor, Layout]:
     """Call a part of a stack or a block on packed tokens. Returns its output and that's layout."""
+    if type(module) is nn.Dropout and not ((module.training and module.p) or is_hooked(module)):
+        return x, layout
     layer = unwrap(module)
     if not isinstance(layer, MaskedLayer):
         return _run_per_token(module, x, layout), layout
@@ -194,23 +197,21 @@ def run(
 
 
 def _run_per_token(module: nn.Module, x: Tensor, layout: Layout) -> Tensor:
-    hooked = is_hooked(module)
-    if type(module) is nn.Dropout and not (hooked or (module.training and module.p)):
-        return x
     if not is_per_token(module):  # Tools swap layers without passing any other check.
         check_layer(module)
     if isinstance(module, nn.Linear):
         check_features(x, module.in_features or None)  # A lazy layer says 0.
-    elif x.is_floating_point():
+    elif x.ndim != 3 and x.is_floating_point():
         check_features(x)
     if module.__dict__.get("inplace") or module._modules:
         x = x.clone()
 
-    given = layout.outer if hooked and layout.outer is not None else layout
-    x = repack(x, layout, given)
+    given = layout.outer if layout.outer is not None and is_hooked(module) else layout
     # In float16, the backward pass of a norm overflows on a token of zeros.
-    if given is not layout or (layout.sequences.static and x.dtype == torch.float16):
-        x = with_stand_ins(x.flatten(0, 1), given.mask.flatten()).reshape(x.shape)
+    if given is layout and not (layout.sequences.static and x.dtype == torch.float16):
+        return module(x)
+    x = repack(x, layout, given)
+    x = with_stand_ins(x.flatten(0, 1), given.mask.flatten()).reshape(x.shape)
     return repack(module(x), given, layout)
 
 
@@ -224,7 +225,7 @@ def add_branch(x: Tensor, layout: Layout, branch: Tensor, after: Layout) -> Tens
         lengths = check_values(after.lengths, after.lengths == layout.lengths, message)
         tokens = after.sequences.convert(after.pack(branch), layout.sequences)
         branch = layout.unpack(tokens) + (0 * lengths.sum()).to(x.dtype)  # Keeps the check.
-    if branch.shape[2:] != x.shape[2:]:  # It might broadcast.
+    if branch.shape[-1] != x.shape[-1] or branch.ndim != x.ndim:  # It might broadcast.
         raise ValueError(
             f"cannot add {describe(branch)} to {describe(x)}: a branch must keep the shape. {fix}"
         )

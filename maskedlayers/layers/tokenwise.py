@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from maskedlayers.core.cache import KVCache
 from maskedlayers.core.checks import check_features, check_sizes, check_tokens, describe
 from maskedlayers.core.layout import Mask, as_layout
+from maskedlayers.core.linear import apply_linear
 from maskedlayers.layers.base import MaskedLayer
 from maskedlayers.layers.routing import refuse_mixing
 
@@ -84,8 +85,8 @@ class FeedForward(PerToken):
     def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
         check_features(x, self.dim)
         layout = as_layout(mask, x)
-        hidden = self.activation(self.up_proj(layout.pack(x)))
-        return layout.unpack(self.down_proj(self.dropout(hidden)))
+        hidden = self.activation(apply_linear(self.up_proj, layout.pack(x)))
+        return layout.unpack(apply_linear(self.down_proj, self.dropout(hidden)))
 
 
 class GatedFeedForward(PerToken):
@@ -122,8 +123,9 @@ class GatedFeedForward(PerToken):
         check_features(x, self.dim)
         layout = as_layout(mask, x)
         tokens = layout.pack(x)
-        hidden = self.activation(self.gate_proj(tokens)) * self.up_proj(tokens)
-        return layout.unpack(self.down_proj(self.dropout(hidden)))
+        gate = self.activation(apply_linear(self.gate_proj, tokens))
+        hidden = gate * apply_linear(self.up_proj, tokens)
+        return layout.unpack(apply_linear(self.down_proj, self.dropout(hidden)))
 
 
 def _checked_activation(activation: nn.Module | None, default: nn.Module) -> nn.Module:

@@ -42,41 +42,42 @@ class SlidingWindow(MaskedLayer):
         self, window: Callable[[Tensor], Tensor], x: Tensor, layout: Layout, fill: float = 0
     ) -> tuple[Tensor, Layout]:
         """The output's tokens and layout. `window` takes (rows, channels, time), unpadded."""
-        tokens, after = layout.pack(x), SlidingWindow._output_layout(self, layout)
-        before = layout.sequences
-        if before.ragged and is_eager() and _worth_cutting(before, tokens):
-            return self._slide_along_a_line(window, tokens, before, after.sequences, fill), after
+        before, after = layout.sequences, SlidingWindow._output_layout(self, layout)
+        if before.ragged and is_eager() and _worth_cutting(before, x):
+            return self._slide_along_a_line(window, layout.split(x), after.sequences, fill), after
         left, right = self._sides
         # A batch too narrow for the window would raise: widen it, and trim the output.
         short = at_least_zero(self._reach + 1 - (left + before.width + right))
-        rows = F.pad(before.to_rows(tokens, fill), (0, 0, left, right + short), value=fill)
+        rows = F.pad(before.to_rows(layout.pack(x), fill), (0, 0, left, right + short), value=fill)
         out = window(rows.mT).mT[:, : after.sequences.width]
         return after.sequences.clear(after.sequences.from_rows(out)), after
 
     def _slide_along_a_line(
         self,
         window: Callable[[Tensor], Tensor],
-        tokens: Tensor,
-        before: Sequences,
+        pieces: tuple[Tensor, ...],
         after: Sequences,
         fill: float,
     ) -> Tensor:
         """Lay the sequences end to end, each with its padding, and pass over them once."""
         (left, right), stride = self._sides, self.stride[0]
-        gap = tokens.new_full((left + right + self._reach + stride, tokens.shape[1]), fill)
-        line, sizes = [gap[:left]], []
-        for piece, outputs in zip(tokens.split(before.tolist()), after.tolist(), strict=True):
+        gap = pieces[0].new_full((left + right + self._reach + stride, pieces[0].shape[1]), fill)
+        line, firsts, start = [gap[:left]], [], 0
+        for piece in pieces:
             # Whole strides, so that each sequence starts a window.
-            steps = -(-(left + len(piece) + right) // stride)
-            line += [piece, gap[: steps * stride - len(piece)]]
-            sizes += [outputs, steps - outputs]
-        out = window(torch.cat([*line, gap]).mT[None])[0].mT
-        return torch.cat(out.split([*sizes, len(out) - sum(sizes)])[:-1:2])
+            steps = -(-(left + piece.shape[0] + right) // stride)
+            line += [piece, gap[: steps * stride - piece.shape[0]]]
+            firsts.append(start)
+            start += steps
+        out = window(torch.cat([*line, gap])[None].mT)[0].mT
+        return out.index_select(
+            0, after.positions + after.repeat(torch.tensor(firsts, device="cpu"))
+        )
 
 
-def _worth_cutting(sequences: Sequences, tokens: Tensor) -> bool:
+def _worth_cutting(sequences: Sequences, x: Tensor) -> bool:
     slots = sequences.count * sequences.width
-    return slots * tokens.shape[1] > _MIN_ELEMENTS * sequences.count or slots > 4 * sequences.size
+    return slots * x.shape[2] > _MIN_ELEMENTS * sequences.count or slots > 4 * sequences.size
 
 
 def single(size: int | tuple[int]) -> int:

@@ -26,7 +26,7 @@ def share(tensor, rank):
 
 
 def every_layer_under_ddp(rank):
-    for modes.FREE_TO_READ in (("cpu",), ()):
+    for modes.READS_THE_CPU in (True, False):
         for name, case in CASES.items():
             layer = case.build()
             if not list(layer.parameters()):
