@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 import transformers
 import x_transformers
 from matplotlib.figure import Figure
@@ -61,7 +62,7 @@ def contender(name: str, x: Tensor, mask: Tensor, heads: int, depth: int, train:
         )
         forward = partial(model, x, mask=given)
     if name.endswith("compiled"):
-        model.compile(fullgraph=True)
+        forward = torch.compile(forward, fullgraph=name.startswith("maskedlayers"))
     return step(model, forward, train=train)
 
 
@@ -75,17 +76,26 @@ def contenders(
 def main() -> None:
     mask = skewed_mask(32, 256)
     title = f"6 x EncoderBlock(384, 12), 32 x 256, {mask.float().mean():.0%} real"
-    race(f"{title}, forward and backward", contenders(mask, True, NAMES), 120)
+    race(f"{title}, forward and backward", contenders(mask, True, NAMES), 60)
 
-    # The machine's rate is that of the largest product in the block, timed in the same rounds.
+    # The machine's rate is that of the block's largest product, in the faster of two forms.
     lengths, dim = mask.sum(1), 384
-    a, b = torch.randn(int(lengths.sum()), dim), torch.randn(4 * dim, dim)
-    product = {"one matrix product": lambda: a @ b.T}
-    found = race(f"{title}, inference", contenders(mask, False, [*NAMES, NESTED]) | product, 60)
-    rate = 2 * len(a) * b.numel() / found["one matrix product"]
+    a, b = torch.randn(1, 1, int(lengths.sum()), dim), torch.randn(4 * dim, dim)
+    products = {
+        "one product, by BLAS": lambda: a @ b.T,
+        "one product, as a convolution": lambda: F.conv2d(
+            a.permute(0, 3, 1, 2), b[..., None, None]
+        ),
+    }
+    works = contenders(mask, False, [*NAMES, NESTED])
+    without = torch.backends.mkldnn.flags(enabled=False)(works["maskedlayers"])
+    found = race(f"{title}, inference", works | {"maskedlayers, by BLAS": without} | products, 60)
+    rate = 2 * a.shape[2] * b.numel() / min(found[name] for name in products)
     flops = 6 * int((24 * lengths * dim**2 + 4 * lengths**2 * dim).sum())
     share = flops / found["maskedlayers"] / rate
-    print(f"  the real tokens' FLOPs run at {share:.0%} of that product's {rate / 1e9:.0f} GFLOP/s")
+    print(
+        f"  the real tokens' FLOPs run at {share:.0%} of the faster one's {rate / 1e9:.0f} GFLOP/s"
+    )
 
     full = torch.ones(16, 128, dtype=torch.bool)
     race("the same, 16 x 128, no padding, inference", contenders(full, False, [*NAMES, NESTED]))

@@ -102,3 +102,13 @@ def test_cross_attention_is_recorded():
     with record_attention(layer) as weights:
         layer(torch.randn(1, 3, 8), context=torch.randn(1, 5, 8))
     assert weights[""].shape == (1, 2, 3, 5)
+
+
+def test_a_layout_is_drawn_as_its_mask_or_as_its_documents():
+    _, layout = ml.pack_batch([[1, 2], [3], [4, 5]], 4)
+    for given, shown in [
+        (ml.Layout(layout.mask), layout.mask),
+        (layout, ml.pairwise_mask(layout)[0]),
+    ]:
+        cells = plot_mask(given).axes[0].images[0].get_array()
+        assert (~cells.mask).tolist() == shown.tolist()

@@ -1,4 +1,4 @@
-"""Matrix products for the few tokens of a decoding step."""
+"""Faster forms of `F.linear`, for float32 inference with large weights on a CPU."""
 
 import torch
 import torch.nn.functional as F
@@ -7,7 +7,13 @@ from torch.nn.modules import module as torch_module
 
 from maskedlayers.core.modes import has_values, is_hooked, is_traced
 
-_FEW_TOKENS, _SLICE, _LARGE = 64, 64, 130_000
+_FEW_TOKENS, _SLICE, _LARGE_WEIGHT, _LARGE_PRODUCT = 64, 64, 130_000, 100_000_000
+
+# There, a convolution does a product twice as fast as torch's BLAS, which leaves AVX-512 unused.
+_AMD_WITH_AVX512 = (
+    "AMD" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+)
 
 
 def apply_linear(layer: nn.Module, x: Tensor) -> Tensor:
@@ -22,12 +28,25 @@ def apply_linear(layer: nn.Module, x: Tensor) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` of (tokens, dim). On few tokens, a CPU does slices up to three times as fast."""
-    if weight.numel() < _LARGE or not has_values(x) or len(x) > _FEW_TOKENS:
-        return F.linear(x, weight, bias)
-    plain = x.is_cpu and x.dtype == torch.float32 and type(weight) in (Tensor, nn.Parameter)
-    if not plain or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
-        return F.linear(x, weight, bias)
+    """`F.linear` of (tokens, dim)."""
+    if weight.numel() >= _LARGE_WEIGHT and _is_plain_inference(x, weight):
+        if len(x) <= _FEW_TOKENS:
+            return _in_slices(x, weight, bias)
+        if _AMD_WITH_AVX512 and len(x) * weight.numel() >= _LARGE_PRODUCT:
+            image = x[None, None].permute(0, 3, 1, 2)  # Its channels stay last in memory.
+            return F.conv2d(image, weight[:, :, None, None], bias)[0, :, 0].T.contiguous()
+    return F.linear(x, weight, bias)
+
+
+def _is_plain_inference(x: Tensor, weight: Tensor) -> bool:
+    if torch.is_grad_enabled() or not has_values(x) or torch.is_autocast_enabled("cpu"):
+        return False
+    plain = type(weight) in (Tensor, nn.Parameter) and weight.layout == torch.strided
+    return plain and x.is_cpu and x.dtype == torch.float32 and x.ndim == 2
+
+
+def _in_slices(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """For the few tokens of a decoding step, this is up to three times as fast."""
     even = len(weight) - len(weight) % _SLICE
     slices = weight[:even].unflatten(0, (even // _SLICE, _SLICE))
     rows = x.expand(len(slices), -1, -1)

@@ -4,10 +4,14 @@ import copy
 import os
 import sys
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    apply_activation_checkpointing,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -68,28 +72,52 @@ def gpt_weighted_by_tokens(rank, shard):
     close(trained, list(single.parameters()))
 
 
-def worker(rank, store, job, arguments):
+def gpt_on_documents(rank, shard):
+    single = CASES["gpt"].build()
+    model = copy.deepcopy(single)
+    apply_activation_checkpointing(model, check_fn=lambda m: isinstance(m, ml.DecoderBlock))
+    if shard:
+        mesh = init_device_mesh("cpu", (2,))
+        for part in (*model.layers[2:-1], model):
+            fully_shard(part, mesh=mesh)
+    parallel = model if shard else DistributedDataParallel(model)
+    shares = [[[1, 2, 3], [4, 5], [6]], [[7, 8, 9, 1, 2, 3], [4]]]
+    for own, run in ((shares[rank], parallel), *((each, single) for each in shares)):
+        tokens, layout = ml.pack_batch(own, 6)
+        run(tokens, layout, target_mask=tokens > 2).backward()
+    found = [p.grad.full_tensor() if shard else p.grad for p in model.parameters()]
+    close(found, [p.grad / 2 for p in single.parameters()])
+
+
+def synchronised_batch_norm(rank):
+    for mask in JOINED:
+        single, ours = ml.MaskedBatchNorm(4), ml.MaskedBatchNorm(4, sync=True)
+        x = torch.randn(4, 5, 4, requires_grad=True)
+        expected, found = single(x, mask), ours(share(x, rank), share(mask, rank))
+        gradients = [
+            share(torch.autograd.grad(y.sin().sum(), x)[0], rank) for y in (found, expected)
+        ]
+        close(
+            (found, ours.state_dict(), gradients[0]),
+            (share(expected, rank), single.state_dict(), gradients[1]),
+        )
+
+
+def worker(rank, store, jobs):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
     torch.manual_seed(0)
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), 2, rank)
-    job(rank, *arguments)
+    for job in jobs:
+        job(rank)
     dist.barrier()
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize(
-    ("job", "arguments"),
-    [
-        (every_layer_under_ddp, ()),
-        (gpt_weighted_by_tokens, (False,)),
-        pytest.param(
-            gpt_weighted_by_tokens,
-            (True,),
-            marks=pytest.mark.skipif(torch.__version__ < (2, 7), reason="FSDP2 needs a GPU there"),
-        ),
-    ],
-    ids=["ddp, every layer", "ddp, gpt", "fsdp2, gpt"],
-)
-def test_two_ranks_equal_one_process(job, arguments, tmp_path):
-    torch.multiprocessing.spawn(worker, (tmp_path / "store", job, arguments), nprocs=2)
+@pytest.mark.parametrize("shard", [False, True], ids=["ddp", "fsdp2"])
+def test_two_ranks_equal_one_process(shard, tmp_path):
+    if shard and torch.__version__ < (2, 7):
+        pytest.skip("FSDP2 needs a GPU there")
+    jobs = [partial(job, shard=shard) for job in (gpt_weighted_by_tokens, gpt_on_documents)]
+    jobs += [] if shard else [synchronised_batch_norm, every_layer_under_ddp]
+    torch.multiprocessing.spawn(worker, (tmp_path / "store", jobs), nprocs=2)

@@ -11,6 +11,7 @@ import pytest
 import safetensors.torch
 import torch
 import torchinfo
+import transformers
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import maskedlayers as ml
@@ -98,3 +99,22 @@ def test_torchinfo_shows_padded_shapes_and_the_true_count(case, path):
             if isinstance(row.module, ml.MaskedLayer):
                 assert row.output_size[0] == 5
                 assert len(row.output_size) == (2 if row.module.ends_time else 3)
+
+
+def test_a_gpt_inside_a_transformers_model_survives_from_pretrained(tmp_path, path):
+    class Wrapper(transformers.PreTrainedModel):
+        config_class = transformers.PretrainedConfig
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.gpt = CASES["gpt"].make()
+            self.post_init()
+
+    model, tokens = Wrapper(transformers.PretrainedConfig()), CASES["gpt"].input(HOLES)
+    model.save_pretrained(tmp_path)
+    loaded, cache = Wrapper.from_pretrained(tmp_path).gpt, ml.KVCache()
+    close(loaded(tokens, HOLES), model.gpt(tokens, HOLES), 0)
+    close(
+        torch.cat([loaded(chunk, cache=cache) for chunk in tokens.split(4, 1)], 1),
+        model.gpt(tokens),
+    )

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import maskedlayers as ml
 from maskedlayers.functional import next_token_loss
-from tests.cases import CASES, MASKS, alone, close, each_case, poison, results
+from tests.cases import CASES, DOCUMENTS, MASKS, alone, close, each_case, poison, results
 
 HOLES = MASKS["holes"]
 
@@ -138,3 +138,20 @@ def test_pools_have_forward_derivatives():
     assert torch.autograd.gradcheck(
         lambda x: pool(x, HOLES), x, check_forward_ad=True, fast_mode=True
     )
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_works_with_documents_and_dropout(reentrant):
+    block, ids = ml.DecoderBlock(8, 2, dropout=0.3), DOCUMENTS["gaps"]
+    x, layout, found = (
+        torch.randn(4, 7, 8, requires_grad=True),
+        ml.Layout(ids != 0, documents=ids),
+        [],
+    )
+    for run in (block, lambda *args: checkpoint(block, *args, use_reentrant=reentrant)):
+        torch.manual_seed(1)
+        run(x, layout).sin().sum().backward()
+        found.append([t.grad for t in (x, *block.parameters())])
+        x.grad = None
+        block.zero_grad()
+    close(*found)
