@@ -88,7 +88,7 @@ def main() -> None:
         ),
     }
     works = contenders(mask, False, [*NAMES, NESTED])
-    without = torch.backends.mkldnn.flags(enabled=False)(works["maskedlayers"])
+    without = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)(works["maskedlayers"])
     found = race(f"{title}, inference", works | {"maskedlayers, by BLAS": without} | products, 60)
     rate = 2 * a.shape[2] * b.numel() / min(found[name] for name in products)
     flops = 6 * int((24 * lengths * dim**2 + 4 * lengths**2 * dim).sum())

@@ -63,7 +63,9 @@ def unwrap(module: nn.Module) -> nn.Module:
     """The module inside `torch.compile`, `checkpoint_wrapper`, FSDP or peft's wrappers."""
     if isinstance(module, MaskedLayer) or not module._modules:
         return module
-    home = type(module).__module__
+    # FSDP2 gives a module a class of its own making, with the old one as its last base.
+    kind = type(module)
+    home = (kind.__bases__[-1] if kind.__name__.startswith("FSDP") else kind).__module__
     if home.startswith(_WRAPPERS):
         for name in _WRAPPED_BY_PEFT if home.startswith("peft.") else _WRAPPED:
             if (inner := module._modules.get(name)) is not None:
