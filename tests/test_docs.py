@@ -44,3 +44,9 @@ def test_the_reference_names_everything_public():
     reference = PAGES["layers.md"].read_text("utf-8")
     names = [*ml.__all__, *ml.functional.__all__]
     assert [name for name in names if not re.search(rf"`[\w.]*\b{name}\b", reference)] == []
+
+
+def test_the_readmes_table_is_what_its_code_prints(capsys):
+    run("README.md", code("README.md")[:1])
+    table = re.search(r"```text\n(.*?)```", PAGES["README.md"].read_text("utf-8"), re.DOTALL)[1]
+    assert table in capsys.readouterr().out

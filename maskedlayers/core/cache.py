@@ -13,6 +13,7 @@ from maskedlayers.core.layout import Layout, Mask, as_layout
 from maskedlayers.core.masks import layout_of
 from maskedlayers.core.modes import is_traced
 from maskedlayers.core.states import Context, Keys, State, Summary, grown, stamp
+from maskedlayers.core.steps import Step
 
 T = TypeVar("T")
 
@@ -268,51 +269,6 @@ class KVCache:
 
     def __repr__(self) -> str:
         return f"KVCache(lengths={self.lengths.tolist()})"
-
-
-class Undo:
-    """Puts the cache back as it was, if the `with` block raises."""
-
-    def __init__(self, cache: KVCache) -> None:
-        self.cache = cache
-        self.before = dict(cache._pasts), dict(cache._contexts), cache._has_model, cache._output
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if error is None:
-            return
-        cache, now = self.cache, self.cache._pasts
-        cache._pasts, cache._contexts, cache._has_model, cache._output = self.before
-        for layer, past in cache._pasts.items():
-            if isinstance(past.state, Keys) and now[layer] is not past:
-                # The failed call has written to the spare room, perhaps NaN.
-                lengths = past.lengths.cpu()
-                cache._pasts[layer] = past._replace(state=past.state.truncate(lengths, lengths))
-
-
-class Step:
-    """One call of a layer or a model. Steps nest, and the outermost one counts.
-
-    A step is `whole` if no further layers follow it with the same chunk. None leaves that to the
-    first step inside.
-    """
-
-    def __init__(self, cache: KVCache, whole: bool | None) -> None:
-        self.cache, self.whole = cache, whole
-        self.seen: dict[nn.Module, bool] = {}
-        self.undo = Undo(cache) if cache._step is None else None
-
-    def __enter__(self) -> None:
-        if not self.cache.in_step(self.whole):
-            self.cache._step = self
-
-    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if self.undo is not None:
-            self.cache._step = None
-            self.cache._has_model = self.cache._has_model or bool(self.whole and self.seen)
-            self.undo.__exit__(error)
 
 
 def _refuse_documents(layout: Layout) -> None:

@@ -1,20 +1,17 @@
-"""The base classes of every layer, and the adapter for code that knows only (x, mask)."""
+"""The base classes of every layer."""
 
-import functools
 import inspect
-from collections.abc import Callable
 from types import FunctionType
 from typing import Any, ClassVar
 
-import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch import nn
 
-from maskedlayers.core.cache import KVCache, Step
-from maskedlayers.core.checks import check_mask, describe
-from maskedlayers.core.layout import Layout, as_layout, mask_for_hooks, repack
+from maskedlayers.core.cache import KVCache
+from maskedlayers.core.checks import describe
+from maskedlayers.core.layout import Layout
 from maskedlayers.core.masks import layout_of
-from maskedlayers.core.modes import is_hooked
+from maskedlayers.core.steps import Step
+from maskedlayers.layers.adapter import call_layer, method_for_layouts, output_mask_for_layouts
 
 
 class MaskedLayer(nn.Module):
@@ -83,9 +80,9 @@ class MaskedLayer(nn.Module):
             if new is old or name == "forward" or name.startswith("_") or not callable(new):
                 continue
             if name == "output_mask":
-                setattr(cls, name, _output_mask_for_layouts(new))
+                setattr(cls, name, output_mask_for_layouts(new))
             elif not declared and "mask" in inspect.signature(old).parameters:
-                setattr(cls, name, _method_for_layouts(new))
+                setattr(cls, name, method_for_layouts(new))
 
         if getattr(cls.__call__, "__module__", None) == __name__:
             # The compiler allows each code object only a few graphs, so classes must not share one.
@@ -97,11 +94,11 @@ class MaskedLayer(nn.Module):
         if not isinstance(cache, KVCache):
             if cache is not None and self.takes_layout:
                 raise TypeError(f"cache must be a maskedlayers.KVCache, got {describe(cache)}")
-            return _call(self, args, kwargs)
+            return call_layer(self, args, kwargs)
         if cache.in_step(self._whole_step):
-            return _call(self, args, kwargs, cache)
+            return call_layer(self, args, kwargs, cache)
         with Step(cache, self._whole_step):
-            return _call(self, args, kwargs, cache)
+            return call_layer(self, args, kwargs, cache)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, nn.Module):
@@ -138,127 +135,3 @@ class MaskedPool(MaskedLayer):
     @property
     def ends_time(self) -> bool:
         return True
-
-
-def output_layout(layer: MaskedLayer, layout: Layout, cache: KVCache | None) -> Layout:
-    """The layout of what `layer` has just returned. Clear `cache.resized` before the call."""
-    after = layer.output_mask(layout)
-    if after is layout or cache is None:
-        return after
-    if cache.resized is not None:
-        after = cache.resized.like(layout)
-    cache.resize(after)
-    return after
-
-
-def _call(layer: MaskedLayer, args: tuple, kwargs: dict, cache: KVCache | None = None) -> Any:
-    if len(args) > 2 and torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
-        raise TypeError("export these layers to ONNX with torch.onnx.export(..., dynamo=True)")
-    if layer.takes_layout and not is_hooked(layer):
-        out = nn.Module.__call__(layer, *args, **kwargs)
-    else:
-        knows_layouts = layer.takes_layout and "forward" not in layer.__dict__
-        out = _call_padded(layer, None, args, kwargs, knows_layouts)
-    if cache is not None and layer._remembers and layer not in cache:
-        raise TypeError(
-            f"{type(layer).__name__}.forward did not pass the cache on, and would forget the past. "
-            "Hand it to super().forward."
-        )
-    return out
-
-
-def _call_padded(
-    layer: MaskedLayer, method: Callable | None, args: tuple, kwargs: dict, knows_layouts: bool
-) -> Any:
-    """Call a layer, or a method of it, on the batch as the user gave it, or a row a document."""
-    call = nn.Module.__call__ if method is None else method
-    layout = args[1] if len(args) > 1 else kwargs.get("mask")
-    documents = isinstance(layout, Layout) and layout.has_documents
-    if not knows_layouts:
-        kwargs = _without_layouts(layer, args, kwargs, layout if documents else None)
-    if not isinstance(layout, Layout):
-        return call(layer, *args, **kwargs)
-
-    if not args:
-        first = list(inspect.signature(method or type(layer).forward).parameters)[1]
-        args = (kwargs.pop(first),)
-    given = (layout.outer or layout) if knows_layouts else layout.by_row()
-    x = repack(args[0], as_layout(layout, args[0]), given)
-    mask: Layout | Tensor = given
-    if not given.has_documents:
-        mask = mask_for_hooks(given) if knows_layouts else given.mask
-    cache = kwargs.get("cache") if isinstance(kwargs.get("cache"), KVCache) else None
-    if cache is not None:
-        cache.past(None, layout)  # It refuses documents, which the layer will not see.
-        cache.resized = None
-    if "mask" in kwargs:
-        out = call(layer, x, **{**kwargs, "mask": mask})
-    else:
-        out = call(layer, x, mask, *args[2:], **kwargs)
-    if given is layout or (method is None and layer.ends_time):
-        return out
-
-    after = given if method is not None else output_layout(layer, given, cache)
-    wanted = layout if after is given else after.like(layout)
-
-    def put_back(y: Tensor) -> Tensor:
-        if layout.outer is not None:
-            check_output(layer, y, after)
-        return repack(y, after, wanted) if y.shape[:2] == after.shape else y
-
-    return put_back(out) if isinstance(out, Tensor) else tree_map_only(Tensor, put_back, out)
-
-
-def check_output(layer: nn.Module, out: Any, layout: Layout) -> None:
-    if not isinstance(out, Tensor) or (layout.outer is None and out.shape[:2] != layout.shape):
-        raise ValueError(
-            f"{type(layer).__name__} returned {describe(out)}, where its mask is {layout.shape}. "
-            "If it changes the length, override output_mask; if it ends the time axis, subclass "
-            "MaskedPool."
-        )
-
-
-def _without_layouts(layer: nn.Module, args: tuple, kwargs: dict, documents: Layout | None) -> dict:
-    """The further arguments, for a call that has one sequence in each row and bool masks."""
-    kwargs, context_mask = dict(kwargs), kwargs.get("context_mask")
-    if isinstance(context_mask, Layout):
-        rows, context = context_mask.by_row(), kwargs["context"]
-        kwargs.update(context=repack(context, context_mask, rows), context_mask=rows.mask)
-    if isinstance(kwargs.get("target_mask"), Layout):
-        kwargs["target_mask"] = kwargs["target_mask"].mask
-    if documents is None:
-        return kwargs
-    if kwargs.get("target_mask") is not None:
-        kwargs["target_mask"] = repack(kwargs["target_mask"], documents, documents.by_row())
-    known = ("mask", "context", "context_mask", "target_mask")
-    others = [*args[2:], *(value for name, value in kwargs.items() if name not in known)]
-    if sum(isinstance(other, Tensor) and other.ndim > 0 for other in others) > int(len(args) == 0):
-        raise TypeError(
-            f"{type(layer).__name__} is given a row for each document, and its other tensors would "
-            "not line up with those. Join them to x, or have the layer set takes_layout."
-        )
-    return kwargs
-
-
-def _method_for_layouts(method: Callable) -> Callable:
-    """Wrap an override, such as of `encode`, so that it needs to know only bool masks."""
-
-    @functools.wraps(method)
-    def wrapped(self: MaskedLayer, *args: Any, **kwargs: Any) -> Any:
-        return _call_padded(self, method, args, kwargs, knows_layouts=False)
-
-    return wrapped
-
-
-def _output_mask_for_layouts(method: Callable) -> Callable:
-    @functools.wraps(method)
-    def output_mask(self: MaskedLayer, mask: Any) -> Any:
-        if not isinstance(mask, Layout):
-            return method(self, mask)
-        before = mask.by_row().mask
-        if (after := method(self, before)) is before:
-            return mask
-        layout = layout_of(check_mask(after, name=f"{type(self).__name__}.output_mask"))
-        return layout.like(mask)
-
-    return output_mask

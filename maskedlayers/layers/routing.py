@@ -10,7 +10,8 @@ from maskedlayers.core.checks import check_features, check_values, describe
 from maskedlayers.core.layout import Layout, repack
 from maskedlayers.core.modes import is_hooked
 from maskedlayers.core.sequences import with_stand_ins
-from maskedlayers.layers.base import MaskedLayer, check_output, output_layout
+from maskedlayers.layers.adapter import check_output, output_layout
+from maskedlayers.layers.base import MaskedLayer
 
 # Matched by `forward`, so that a subclass counts only if it computes the same thing.
 _PER_TOKEN = tuple(
