@@ -192,12 +192,13 @@ def _operator_backward(
     window: int | None,
     scale: float | None,
     dropout: float,
-) -> list[Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     options = query_lengths, key_lengths, causal, window, scale, dropout
     inputs = [q, k, v] if table is None else [q, k, v, table]
     with _seeded(seed):
         pull_back = torch.func.vjp(lambda *inputs: _attend_eagerly(options, *inputs), *inputs)[1]
-    return [each.contiguous() for each in pull_back(gradient)]
+    dq, dk, dv, *dtable = (each.contiguous() for each in pull_back(gradient))
+    return dq, dk, dv, dtable[0] if dtable else q.new_empty(0)
 
 
 def _attend_eagerly(
@@ -230,8 +231,8 @@ def _(q: Tensor, *_: Any) -> Tensor:
 
 
 @_operator_backward.register_fake
-def _(_: Tensor, *inputs: Any) -> list[Tensor]:
-    return [each.new_empty(each.shape) for each in inputs[:4] if each is not None]
+def _(_: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
+    return tuple(inputs[0].new_empty(0) if x is None else x.new_empty(x.shape) for x in inputs[:4])
 
 
 def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
@@ -240,8 +241,9 @@ def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    gradients = _operator_backward(gradient, *ctx.saved_tensors, *ctx.options)
-    return *gradients, *[None] * (11 - len(gradients))
+    saved = ctx.saved_tensors
+    dq, dk, dv, dtable = _operator_backward(gradient, *saved, *ctx.options)
+    return dq, dk, dv, None if saved[3] is None else dtable, *[None] * 7
 
 
 _operator.register_autograd(_backward, setup_context=_save)

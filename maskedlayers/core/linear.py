@@ -11,7 +11,8 @@ _FEW_TOKENS, _SLICE, _LARGE_WEIGHT, _LARGE_PRODUCT = 64, 64, 130_000, 100_000_00
 
 # There, a convolution does a product twice as fast as torch's BLAS, which leaves AVX-512 unused.
 _AMD_WITH_AVX512 = (
-    "AMD" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    hasattr(torch.cpu, "get_capabilities")
+    and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
 
