@@ -29,7 +29,7 @@ class _OldCache(KVCache):
             layout, slots = as_layout(mask, mask), mask.shape[1]
             rows = [layout.sequences.to_rows(layout.pack(store[:, :slots])) for store in stores]
             keys = Keys(rows[0], rows[1], slots) if rows else None
-            self._pasts[layer], self._device = Past(mask.sum(1).cpu(), keys), mask.device
+            self._pasts[layer], self._device = Past(mask.sum(1).cpu(), keys, 1), mask.device
 
 
 _MOVED: dict[str, dict[str, Any]] = {

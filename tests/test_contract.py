@@ -102,6 +102,9 @@ def test_nan_in_a_real_token_shows_in_its_own_row_only(case, path):
         assert out[0].isnan().any()
         close(out[1:], clean[1:])
         assert layer.ends_time or not out[~layer.output_mask(HOLES)].any()
+    assert (
+        torch.autograd.grad(layer(x.requires_grad_(), HOLES)[1:].sum(), x)[0][1:].isfinite().all()
+    )
 
 
 @each_case()

@@ -77,11 +77,20 @@ def _stack(source: Any, weights: Weights, side: str) -> MaskedSequential:
     rate = parts.dropout(source, f"{side}.dropout")
     # As in T5, the first block owns the bias and the others only call it. With several owners,
     # safetensors would refuse the state_dict and torchinfo would miscount.
-    blocks = [
-        _block(source, weights, f"{side}.block.{index}", bias.forward if index else bias)
-        for index in range(len(stack.block))
-    ]
+    blocks = [_block(source, weights, f"{side}.block.0", bias)]
+    for index in range(1, len(stack.block)):
+        blocks.append(_block(source, weights, f"{side}.block.{index}", BiasOf(blocks[0].attention)))
     return MaskedSequential(nn.Dropout(rate), *blocks, norm, nn.Dropout(rate))
+
+
+class BiasOf:
+    """Whatever `score_bias` another layer has when it is called, for a tool may swap that."""
+
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+
+    def __call__(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
+        return self.owner.score_bias.forward(query_positions, key_positions)
 
 
 def _block(source: Any, weights: Weights, prefix: str, bias: Callable) -> MaskedLayer:

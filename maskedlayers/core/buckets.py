@@ -28,7 +28,8 @@ class Buckets:
         own = [[lengths[i] for i in group] for group in groups]
         self._shapes = [(len(each), _width(each)) for each in own]
         self.lengths = [
-            None if min(each) == max(each) else sequences.put(torch.tensor(each)) for each in own
+            None if min(each) == max(each) else sequences.put(torch.tensor(each, device="cpu"))
+            for each in own
         ]
         order = [i for group in groups for i in group]
         self._into = self._back = None

@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_map, tree_map_only
 from maskedlayers.core.checks import check_tokens, describe
 from maskedlayers.core.layout import Layout, Mask, as_layout
 from maskedlayers.core.masks import layout_of
-from maskedlayers.core.modes import is_traced
+from maskedlayers.core.modes import is_readable, is_traced
+from maskedlayers.core.sequences import Sequences
 from maskedlayers.core.states import Context, Keys, State, Summary, grown, stamp
 from maskedlayers.core.steps import Step
 
@@ -60,17 +61,16 @@ class KVCache:
     def output_mask(self) -> Tensor:
         """Which outputs of the last chunk are real. After a stride, that depends on the past."""
         if self._output is None:
-            raise ValueError("no layer has used this cache yet: pass it as cache= first")
+            raise ValueError("there is no last chunk: read output_mask right after a call")
         return self._output.by_row().mask
 
-    def positions(self, mask: Tensor | Layout, layer: nn.Module | None = None) -> Tensor:
+    def positions(self, mask: Tensor | Layout) -> Tensor:
         """`token_positions` for a new chunk, counting on from each row's past.
 
-        Without `layer`, call it before any layer has seen the chunk.
+        Outside a `MaskedLayer` or a `step`, call it before any layer has seen the chunk.
         """
         layout = layout_of(mask)
-        past = self.past(next(iter(self._pasts), None) if layer is None else layer, layout)
-        return layout.unpack(layout.sequences.continued(past.lengths))
+        return layout.unpack(layout.sequences.continued(self._before_this_step(layout)))
 
     def select(self, rows: Tensor | Sequence[int]) -> None:
         """Keep these rows, in this order: indices, which may repeat, or one bool for each row."""
@@ -86,6 +86,7 @@ class KVCache:
             for layer, (lengths, state, turns) in self._pasts.items()
         }
         self._contexts = {layer: each.select(index) for layer, each in self._contexts.items()}
+        self._output = self.resized = None
 
     def truncate(self, lengths: Tensor | Sequence[int] | int) -> None:
         """Go back to earlier lengths: one for each row, or one for all. 0 starts a row afresh."""
@@ -113,8 +114,8 @@ class KVCache:
                 )
             pasts[layer] = Past(after, state, turns)
         self._pasts = pasts
-        if (lengths == 0).any():
-            self._contexts = {key: old.restart(lengths == 0) for key, old in self._contexts.items()}
+        if (lengths == 0).any():  # Those rows may get another context.
+            self._contexts = {k: Context(None, c.rows, c.mask) for k, c in self._contexts.items()}
 
     def step(self) -> AbstractContextManager[None]:
         """Mark one call of a whole model. If the `with` block raises, the cache stays as it was.
@@ -126,14 +127,18 @@ class KVCache:
     def recall(self, layer: nn.Module, initial: T) -> T:
         """What `layer` last gave to `remember`, or `initial` for the rows that have no past.
 
-        A state is a tensor or a tuple of tensors, each with the batch first.
+        A state is a tensor or a tuple of tensors, each of a fixed shape with the batch first.
         """
         past = self._pasts.get(layer)
         if past is None:
             return initial
 
         def choose(start: Tensor, kept: Tensor) -> Tensor:
-            self._check_rows(len(start))
+            if not isinstance(start, Tensor) or start.shape != kept.shape:
+                raise ValueError(
+                    f"the state is {describe(kept)}, but the initial one {describe(start)}. A "
+                    "state keeps its shape. For other rows, use a new KVCache or cache.select."
+                )
             fresh = past.lengths.to(kept.device) == 0
             return torch.where(fresh[(...,) + (None,) * (kept.ndim - 1)], start, kept)
 
@@ -157,22 +162,20 @@ class KVCache:
         """`compute(context, mask)` for the first chunk, and the same result for the later ones.
 
         The result is a tensor or a tuple of them, each with the batch first. Another context is
-        refused, except in rows that were truncated to 0.
+        refused, except in rows that have no past. Each `layer` has one result.
         """
+        self._check_once_a_step((layer, "once"), type(layer).__name__)
         old, now = self._contexts.get(layer), stamp(context, mask)
         if old is not None and old.is_from(now):
             return old.result
         layout = as_layout(mask, context, name="context_mask")
-        _refuse_documents(layout)
-        rows, lengths = layout.sequences.to_rows(layout.pack(context.detach())), layout.lengths
-        result = None
+        rows = layout.sequences.to_rows(layout.pack(context.detach())).clone()
+        new = Context(None, rows, layout.mask.clone(), now)
+        past = self._before_this_step(layout)
         if old is not None:
-            self._check_rows(len(context))
-            lengths = old.check(rows, lengths)
-            if rows.shape == old.rows.shape and not context.requires_grad:
-                result = old.result
-        result = compute(context, mask) if result is None else result
-        self._contexts[layer] = Context(result, rows.clone(), lengths, None, now)
+            new = new.after(old, (past == 0) if self._pasts else None)
+        result = compute(context, mask) if new.result is None else new.result
+        self._contexts[layer] = Context(result, new.rows, new.mask, now)
         return result
 
     # For the layers of this package.
@@ -209,7 +212,7 @@ class KVCache:
         self, layer: nn.Module, layout: Layout, past: Past, state: State | None = None
     ) -> None:
         """Count a chunk after the `past` of `layer`, and keep its new `state`."""
-        self._check_turn(layer, past.turns + 1)
+        self._check_turn(layer, layout, past.turns + 1)
         self._pasts[layer] = Past(grown(past.lengths, layout.sequences), state, past.turns + 1)
         self._device, self._output = layout.sequences.device, layout
 
@@ -221,7 +224,14 @@ class KVCache:
         """The first layer sees the chunks as the caller gives them."""
         for past in self._pasts.values():
             return past.lengths
-        return torch.zeros(0, dtype=torch.long)
+        rows = max((len(context.rows) for context in self._contexts.values()), default=0)
+        return torch.zeros(rows, dtype=torch.long)
+
+    def _before_this_step(self, layout: Layout) -> Tensor:
+        """The clock as it stood before any layer saw this chunk."""
+        fresh = self.past(None, layout)
+        pasts = self._pasts if self._step is None else self._step.pasts_before
+        return next(iter(pasts.values()), fresh).lengths
 
     def _check_rows(self, rows: int) -> None:
         if self._pasts and self._clock().shape[0] != rows:
@@ -230,28 +240,46 @@ class KVCache:
                 "Use a new KVCache, or cache.select(rows)."
             )
 
-    def _check_turn(self, layer: nn.Module, turns: int) -> None:
+    def _check_once_a_step(self, key: Any, name: str) -> None:
+        if self._step is not None:
+            if key in self._step.seen:
+                raise ValueError(
+                    f"one {name} is used twice in this model, but a cache keeps one past for each "
+                    "layer. Use two layers (they may share parameters), or no cache."
+                )
+            self._step.seen[key] = True
+
+    def _check_turn(self, layer: nn.Module, layout: Layout, turns: int) -> None:
         """Every layer must see every chunk once, so each ends level with the first."""
         if not is_traced() and torch._C._current_graph_task_id() != -1:
             raise ValueError(
                 "activation checkpointing would feed this chunk to the cache a second time. "
                 "Use either checkpointing or a cache."
             )
-        name, step = type(layer).__name__, self._step
-        if step is not None:
-            if layer in step.seen:
-                raise ValueError(
-                    f"one {name} is used twice in this model, but a cache keeps one past for each "
-                    "layer. Use two layers (they may share parameters), or no cache."
-                )
-            step.seen[layer] = True
-        stranger = step is not None and step.whole and self._has_model and layer not in self._pasts
+        name, step, last = type(layer).__name__, self._step, self._output
+        self._check_once_a_step(layer, name)
         leader = next(iter(self._pasts)) if self._pasts else layer
-        if stranger or (leader is not layer and self._pasts[leader].turns != turns):
+        if leader is layer:
+            self.resized = None
+            return
+        stranger = False
+        if layer not in self._pasts:
+            other_chunk = last is None or last.sequences.width != layout.sequences.width
+            stranger = other_chunk if step is None or not step.whole else self._has_model
+        if stranger or self._pasts[leader].turns != turns:
             raise ValueError(
                 f"this {name} has not seen the same chunks as the cache. Give each model its own "
                 "KVCache, and call each layer once per chunk. If one model holds several stacks, "
-                "call them inside `with cache.step():`."
+                "call them inside `with cache.step():`. Pickle a cache together with its model."
+            )
+        if (
+            last is not None
+            and last is self.resized
+            and _disagree(last.sequences, layout.sequences)
+        ):
+            raise ValueError(
+                f"this {name}'s mask is not that of the strided layer before it. In chunks, "
+                "output_mask(mask) cannot know it: use cache.output_mask."
             )
 
     def __contains__(self, layer: nn.Module) -> bool:
@@ -265,10 +293,22 @@ class KVCache:
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "KVCache":
-        return self.__copy__()  # The layers are keys, and must not be copied.
+        """The layers are keys: they are not copied, but follow a model that has just been."""
+        twin = self.__copy__()
+        twin._pasts = {memo.get(id(layer), layer): past for layer, past in twin._pasts.items()}
+        twin._contexts = {memo.get(id(key), key): each for key, each in twin._contexts.items()}
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_output": None, "resized": None}
 
     def __repr__(self) -> str:
         return f"KVCache(lengths={self.lengths.tolist()})"
+
+
+def _disagree(one: Sequences, other: Sequences) -> bool:
+    comparable = is_readable(one.lengths) and is_readable(other.lengths)
+    return comparable and one.width == other.width and not torch.equal(one.lengths, other.lengths)
 
 
 def _refuse_documents(layout: Layout) -> None:

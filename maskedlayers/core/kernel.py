@@ -1,6 +1,6 @@
 """The attention kernel: the only caller of `scaled_dot_product_attention`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from maskedlayers.core.buckets import Buckets, attention_groups
 from maskedlayers.core.modes import eager_operator, is_readable, is_traced
-from maskedlayers.core.scoring import Scoring, Span
+from maskedlayers.core.scoring import Scoring, Span, last_position
 from maskedlayers.core.sequences import Sequences
 from maskedlayers.core.states import Keys, grown
 
@@ -125,6 +125,8 @@ def _sdpa(
 def _attend_in_buckets(
     q: Tensor, k: Tensor, v: Tensor, queries: Sequences, keys: Sequences, scoring: Scoring
 ) -> Tensor:
+    if not queries.count:
+        return _sdpa(q[None], k[None], v[None], scoring, None, None)[0]
     dim = q.shape[1] * q.shape[2]
     reach = keys.width if scoring.window is None else 3 * max(scoring.window, MIN_BLOCK)
 
@@ -155,7 +157,7 @@ def _attend_in_operator(
 
 
 def _every_position(sequences: Sequences) -> Tensor:
-    last = F.pad(sequences.put(sequences.lengths), (0, 1), value=1).max() - 1
+    last = last_position(sequences.put(sequences.lengths))
     return torch.arange(sequences.width + 1, device=sequences.device).minimum(last)
 
 
@@ -173,9 +175,9 @@ def _operator(
     scale: float | None,
     dropout: float,
 ) -> Tensor:
-    options = query_lengths, key_lengths, causal, window, scale, dropout
+    run = _eagerly(q, k, query_lengths, key_lengths, causal, window, scale, dropout)
     with _seeded(seed):
-        return _attend_eagerly(options, q, k, v, table).contiguous()
+        return run(q, k, v, table).contiguous()
 
 
 @eager_operator("attend_backward")
@@ -193,28 +195,36 @@ def _operator_backward(
     scale: float | None,
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    options = query_lengths, key_lengths, causal, window, scale, dropout
+    run = _eagerly(q, k, query_lengths, key_lengths, causal, window, scale, dropout)
     inputs = [q, k, v] if table is None else [q, k, v, table]
     with _seeded(seed):
-        pull_back = torch.func.vjp(lambda *inputs: _attend_eagerly(options, *inputs), *inputs)[1]
+        pull_back = torch.func.vjp(run, *inputs)[1]
     dq, dk, dv, *dtable = (each.contiguous() for each in pull_back(gradient))
     return dq, dk, dv, dtable[0] if dtable else q.new_empty(0)
 
 
-def _attend_eagerly(
-    options: tuple, q: Tensor, k: Tensor, v: Tensor, table: Tensor | None = None
-) -> Tensor:
-    query_lengths, key_lengths, causal, window, scale, dropout = options
-    queries, keys = (
-        Sequences(len(lengths), len(tokens), tokens.device, lengths, len(tokens))
-        for tokens, lengths in ((q, query_lengths), (k, key_lengths))
-    )
-    bias = None if table is None else lambda query, key: table[:, query[:, None], key]
-    scoring = Scoring(q.shape[1], causal, window, scale, bias, dropout)
-    if not queries.count:
-        return _sdpa(q[None], k[None], v[None], scoring, None, None)[0]
-    same = query_lengths is key_lengths
-    return _attend_in_buckets(q, k, v, queries, queries if same else keys, scoring)
+def _eagerly(
+    q: Tensor, k: Tensor, query_lengths: Tensor, key_lengths: Tensor, *options: Any
+) -> Callable[..., Tensor]:
+    """Attention as a function of q, k, v and the table of biases, with the lengths already read."""
+    causal, window, scale, dropout = options
+
+    def read(tokens: Tensor, lengths: Tensor) -> Sequences:
+        sequences = Sequences(len(lengths), len(tokens), tokens.device, lengths, len(tokens))
+        sequences.tolist()
+        return sequences
+
+    queries = read(q, query_lengths)
+    keys = queries if key_lengths is query_lengths else read(k, key_lengths)
+
+    def run(q: Tensor, k: Tensor, v: Tensor, table: Tensor | None = None) -> Tensor:
+        scoring = Scoring(q.shape[1], causal, window, scale, None, dropout)
+        if table is not None:
+            last = last_position(queries.put(query_lengths))
+            scoring = scoring._replace(bias=lambda i, j: table[:, i[:, None], j], last_query=last)
+        return _attend_in_buckets(q, k, v, queries, keys, scoring)
+
+    return run
 
 
 @contextmanager

@@ -39,7 +39,9 @@ class Layout:
     _mask: Tensor | None = None
     _slots: Tensor | None = None
 
-    def __init__(self, mask: Tensor, *, documents: Tensor | None = None) -> None:
+    def __init__(self, mask: Tensor | None, *, documents: Tensor | None = None) -> None:
+        if mask is None and documents is not None:
+            mask = torch.ones_like(documents, dtype=torch.bool)
         mask = check_mask(mask).clone()
         if documents is not None:
             check_tokens(documents, "documents")
@@ -61,14 +63,16 @@ class Layout:
         batch, time = self.shape = mask.shape[0], mask.shape[1]
         self._mask, index = mask, _true_slots(mask.flatten())
         size, eager = index.shape[0], not is_traced()
-        self.index = None if eager and size == batch * time else index
+        # Documents are always ragged, so that a compiler meets fewer kinds of layout.
+        full = eager and documents is None and size == batch * time
+        self.index = None if full else index
         if documents is None:
             lengths, width = mask.sum(1), time
         else:
             lengths = _document_lengths(documents.long().flatten()[index], index // max(time, 1))
             self.has_documents, width = True, max(lengths.tolist(), default=0) if eager else time
-        if eager and size == len(lengths) * width:
-            self.sequences = Sequences(len(lengths), width, mask.device)
+        if full:
+            self.sequences = Sequences(batch, time, mask.device)
         else:
             self.sequences = Sequences(lengths.shape[0], width, mask.device, lengths, size)
 
@@ -89,7 +93,7 @@ class Layout:
     @property
     def lengths(self) -> Tensor:
         """The real tokens in each row, or with documents in each of those, in reading order."""
-        return self.sequences.put(self.sequences.lengths)
+        return self.sequences.put(self.sequences.lengths).clone()
 
     @property
     def mask(self) -> Tensor:
@@ -163,7 +167,7 @@ class Layout:
 
     def packed(self) -> "Layout":
         """The layout inside a stack: one row of real tokens, for which `pack` is a view."""
-        if self.outer is not None or (self.index is None and not self.has_documents):
+        if self.index is None:
             return self
         inner = _blank()
         inner.shape = self.shape if self.sequences.static else (1, self.sequences.size)

@@ -38,8 +38,8 @@ class Scoring(NamedTuple):
     dropout: float = 0.0
     triangle: Tensor | None = None
     """Memory for a causal mask, used by the calls that fit in it."""
-    aligned: bool = True
-    """False if queries and keys come from different sequences."""
+    last_query: Tensor | None = None
+    """The position of the last real query, if that is not the last real key's."""
 
     def mask(
         self, queries: Span, keys: Span, lengths: Tensor | None, like: Tensor
@@ -62,8 +62,11 @@ class Scoring(NamedTuple):
             return None if allowed is None else allowed[:, None]
 
         if lengths is not None:  # A table of biases need not reach as far as the padding.
-            last = (lengths.max() - 1).clamp(min=0)
-            query, key = query.minimum(last) if self.aligned else query, key.minimum(last)
+            last = last_position(lengths)
+            key = key.minimum(last)
+            query = query.minimum(last) if self.last_query is None else query
+        if self.last_query is not None:
+            query = query.minimum(self.last_query)
         if key.shape[0] == 1:
             bias = self.biases(query.flatten(), key[0]).unflatten(1, query.shape).transpose(0, 1)
         else:
@@ -96,6 +99,10 @@ class Scoring(NamedTuple):
                 # Loaders leave garbage in buffers, and checking costs as much as writing anew.
                 return torch.ge(query.mT, key, out=room)[None]
         return query[:, :, None] >= key[:, None]
+
+
+def last_position(lengths: Tensor) -> Tensor:
+    return F.pad(lengths, (0, 1), value=1).max() - 1
 
 
 def attention_weights(

@@ -34,6 +34,7 @@ class Sequences:
         self.full, self.ragged = lengths is None, size is not None
         self.static = not self.full and not self.ragged
         self.size = count * width if size is None else size
+        self._list: list[int] | None = None
         self._memo: dict[Hashable, Any] = {}
 
     def remember(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -60,7 +61,10 @@ class Sequences:
 
     def tolist(self) -> list[int]:
         """The lengths. Not for static sequences, nor while tracing."""
-        return [self.width] * self.count if self._lengths is None else self._lengths.tolist()
+        if self._list is None:
+            full = self._lengths is None
+            self._list = [self.width] * self.count if full else self.lengths.tolist()
+        return self._list
 
     def read(self) -> "Sequences":
         """The same sequences without stand-ins. For static ones, that waits for the device."""
@@ -106,8 +110,8 @@ class Sequences:
 
     def continued(self, past: Tensor, padding_too: bool = False) -> Tensor:
         """`positions`, in sequences that have `past` tokens before these."""
-        if self.full and self.width == 1:
-            return self.put(past)
+        if self.full and self.width == 1:  # Autograd may not save an inference tensor.
+            return self.put(past.clone() if torch.is_grad_enabled() else past)
         if self.ragged:
             return self.positions + self.repeat(past)
         positions = flatten(self.put(past)[:, None] + torch.arange(self.width, device=self.device))
@@ -136,7 +140,7 @@ class Sequences:
 
     def from_rows(self, rows: Tensor) -> Tensor:
         """Undo `to_rows`."""
-        return rows[self.owners, self.positions] if self.ragged else flatten(rows)
+        return rows[self.owners, self.positions] if self.ragged else self.clear(flatten(rows))
 
 
 def flatten(x: Tensor) -> Tensor:

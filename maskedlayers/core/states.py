@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from maskedlayers.core.checks import check_values
-from maskedlayers.core.modes import is_eager, is_readable, is_traced
+from maskedlayers.core.modes import has_values, is_eager, is_readable, is_traced
 from maskedlayers.core.sequences import Sequences, keep
+
+Stamp = tuple[Tensor, Any, int, bool] | None
 
 
 class State(Protocol):
@@ -95,7 +97,7 @@ class Keys(NamedTuple):
         if self.slots < 2 * window + 16:
             return self
         first = (lengths - window + 1).clamp(min=0)
-        return self._replace(window=window)._cut(first, lengths, window - 1)
+        return Keys(*self[:4], window)._cut(first, lengths, window - 1)
 
     def select(self, rows: Tensor) -> "Keys":
         return select_rows(self, rows)
@@ -125,46 +127,54 @@ class Context(NamedTuple):
     """What was computed from a context, and a copy of that context to recognise it by."""
 
     result: Any
-    """Batch-first tensors. None once a row has started afresh, maybe with another context."""
+    """Batch-first tensors."""
     rows: Tensor
-    lengths: Tensor
-    fresh: Tensor | None = None
-    given: tuple[Tensor, Any, int] | None = None
-    """The very context and mask that were last checked, and their versions."""
+    """The context's real tokens, padded on the right with zeros."""
+    mask: Tensor
+    given: Stamp = None
 
     def select(self, rows: Tensor) -> "Context":
-        return select_rows(self._replace(given=None), rows)
+        return Context(*select_rows((self.result, self.rows, self.mask), rows))
 
-    def is_from(self, given: tuple[Tensor, Any, int] | None) -> bool:
+    def is_from(self, given: Stamp) -> bool:
         if given is None or self.given is None:
             return False
-        return given[0] is self.given[0] and given[1] is self.given[1] and given[2] == self.given[2]
+        return (
+            given[0] is self.given[0] and given[1] is self.given[1] and given[2:] == self.given[2:]
+        )
 
-    def restart(self, rows: Tensor) -> "Context":
-        rows = rows.to(self.rows.device)
-        fresh = rows if self.fresh is None else rows | self.fresh
-        return Context(None, self.rows, self.lengths, fresh)
-
-    def check(self, rows: Tensor, lengths: Tensor) -> Tensor:
-        """Refuse another context for a row that has a past. Go on with the returned lengths."""
-        width = min(rows.shape[1], self.rows.shape[1])
-        old, new = self.rows[:, :width].flatten(1), rows[:, :width].flatten(1)
-        if new.is_floating_point():  # Encoding it again, in another batch, rounds differently.
-            tolerance = torch.finfo(new.dtype).eps ** 0.5 * F.pad(old.abs(), (0, 1)).amax(1, True)
-            same = ~((old - new).abs() > tolerance)
-        else:
-            same = old == new
-        same = same.all(1) & (lengths == self.lengths)
+    def after(self, old: "Context", fresh: Tensor | None) -> "Context":
+        """This context, with the `old` result if that still holds. Only `fresh` rows may differ."""
+        width = min(self.rows.shape[1], old.rows.shape[1])
+        was, now = old.rows[:, :width].flatten(1), self.rows[:, :width].flatten(1)
+        same = was == now
+        if now.is_floating_point():  # Encoding it again, in another batch, rounds differently.
+            size = was.abs() + was.abs().mean(1, keepdim=True)
+            same = ~((was - now).abs() > torch.finfo(now.dtype).eps ** 0.5 * size)
+        lengths = self.mask.sum(1)
+        same = same.all(1) & (lengths == old.mask.sum(1))
         message = (
             "this context is not the one that the cache's past attended to. Use a new KVCache, or "
             "truncate the rows that change to 0. After cache.select(rows), pass context[rows]."
         )
-        return check_values(lengths, same if self.fresh is None else same | self.fresh, message)
+        reusable = old.result is not None and not torch.is_grad_enabled()
+        reusable = (
+            reusable and self.rows.shape == old.rows.shape and self.mask.shape == old.mask.shape
+        )
+        if has_values(now):
+            reusable = (
+                reusable and torch.equal(self.mask, old.mask) and torch.equal(self.rows, old.rows)
+            )
+        elif reusable:  # A graph cannot branch on values, so it allows no change at all.
+            same, fresh = same & (self.mask == old.mask).all(1), None
+        valid = same if fresh is None else same | fresh.to(same.device)
+        mask = self.mask & (check_values(lengths, valid, message) >= 0)[:, None]  # Keeps the check.
+        return Context(old.result if reusable else None, self.rows, mask, self.given)
 
 
-def stamp(context: Tensor, mask: Any) -> tuple[Tensor, Any, int] | None:
-    """Enough to tell later that these have not changed, or None where torch keeps no version."""
+def stamp(context: Tensor, mask: Any) -> Stamp:
+    """Enough to tell later that nothing has changed, or None where torch keeps no version."""
     tensors = [each for each in (context, mask) if isinstance(each, Tensor)]
     if is_traced() or any(each.is_inference() for each in tensors):
         return None
-    return context, mask, sum(each._version for each in tensors)
+    return context, mask, sum(each._version for each in tensors), torch.is_grad_enabled()

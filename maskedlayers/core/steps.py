@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from torch import nn
-
 from maskedlayers.core.states import Keys
 
 if TYPE_CHECKING:
@@ -43,8 +41,9 @@ class Step:
 
     def __init__(self, cache: KVCache, whole: bool | None) -> None:
         self.cache, self.whole = cache, whole
-        self.seen: dict[nn.Module, bool] = {}
+        self.seen: dict[object, bool] = {}
         self.undo = Undo(cache) if cache._step is None else None
+        self.pasts_before = {} if self.undo is None else self.undo.before[0]
 
     def __enter__(self) -> None:
         if not self.cache.in_step(self.whole):
@@ -53,5 +52,7 @@ class Step:
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         if self.undo is not None:
             self.cache._step = None
-            self.cache._has_model = self.cache._has_model or bool(self.whole and self.seen)
+            self.cache._has_model = self.cache._has_model or (
+                self.whole is True and len(self.seen) > 0
+            )
             self.undo.__exit__(error)

@@ -120,15 +120,18 @@ def masked_loss(
     predicted, wanted = layout.pack(prediction), layout.pack(target)
     if classes:  # torch would ignore a target of -100, and we would count it.
         wanted = check_ids(wanted, predicted.shape[-1], "To leave one unscored, use the mask.")
-        predicted = predicted.movedim(-1, 1)
 
-    reduces = "reduction" in inspect.signature(loss).parameters
+    # torch's losses want the classes second, so any further axes join the tokens.
+    axes = predicted.shape[: max(predicted.ndim - 1, 1)]
+    predicted, wanted = predicted.flatten(0, len(axes) - 1), wanted.flatten(0, len(axes) - 1)
+    reduces = _takes_reduction(loss)
     losses = loss(predicted, wanted, reduction="none") if reduces else loss(predicted, wanted)
     if not isinstance(losses, Tensor) or losses.shape[:1] != wanted.shape[:1]:
         raise ValueError(
             f"loss must give a value for each token, got {describe(losses)}. "
             "Pass a function such as F.mse_loss, or a module built with reduction='none'."
         )
+    losses = losses.unflatten(0, axes)
     if reduction != "none":
         return _reduced(widen(losses), layout, reduction)
     losses = layout.unpack(losses)
@@ -178,6 +181,17 @@ def ctc_loss(
     if reduction == "mean":
         return (losses / labels.lengths.clamp(min=1)).sum() / max(len(losses), 1)
     return losses.sum() if reduction == "sum" else losses
+
+
+def _takes_reduction(loss: Callable[..., Tensor]) -> bool:
+    try:
+        return "reduction" in inspect.signature(loss).parameters
+    except ValueError:  # torch's built-in functions have no signature.
+        return False
+
+
+# What torch.compiler.assume_constant_result does, without the second that importing it takes.
+_takes_reduction._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _reduced(losses: Tensor, layout: Layout, reduction: Reduction) -> Tensor:

@@ -160,8 +160,8 @@ def _sum(x: Tensor, layout: Layout) -> Tensor:
 def _end(x: Tensor, mask: Mask, last: bool) -> Tensor:
     """Each sequence's first or last token, without reading the others."""
     check_features(x)
-    if isinstance(mask, Layout) and as_layout(mask, x).index is None and mask.sequences.full:
-        x, mask = mask.sequences.to_rows(mask.pack(x)), None
+    if isinstance(mask, Layout) and as_layout(mask, x).sequences.full:
+        mask = None
     if isinstance(mask, Layout) and not mask.sequences.static:
         lengths, size = mask.lengths, mask.sequences.size
         # One slot more, for an empty sequence to point at.

@@ -80,29 +80,32 @@ class Sampler:
                 f"got {len(generator)} generators for {len(tokens)} rows. Pass one, or one a row."
             )
 
-    def __call__(self, logits: Tensor) -> Tensor:
+    def __call__(self, logits: Tensor, alive: list[bool]) -> Tensor:
         """(rows, vocab_size) to (rows,), with -1 where no token can be chosen."""
         best, token = logits.max(-1)
         if not self.greedy:
-            token = self._sample(logits.float(), best.float()[:, None])
+            token = self._sample(logits.float(), best.float()[:, None], alive)
         return token.where(best.isfinite(), -1)
 
-    def _sample(self, logits: Tensor, best: Tensor) -> Tensor:
+    def _sample(self, logits: Tensor, best: Tensor, alive: list[bool]) -> Tensor:
         # With the best at 0, not even a tiny temperature overflows.
         scaled = (logits - best) / (self.temperature or 1.0)
         logits = scaled.masked_fill((logits == best) | ~best.isfinite(), 0)
         if self.top_k is None and self.top_p is None:
-            return self._draw(logits.softmax(-1))[:, 0]
+            return self._draw(logits.softmax(-1), alive)[:, 0]
         logits, ids = logits.topk(min(self.top_k or logits.shape[-1], logits.shape[-1]))
         chances = logits.softmax(-1)
         if self.top_p is not None:
             chances = chances.masked_fill(chances.cumsum(-1) - chances >= self.top_p, 0)
-        return ids.gather(1, self._draw(chances))[:, 0]
+        return ids.gather(1, self._draw(chances, alive))[:, 0]
 
-    def _draw(self, chances: Tensor) -> Tensor:
+    def _draw(self, chances: Tensor, alive: list[bool]) -> Tensor:
         if isinstance(self.generator, Sequence):
-            rows = zip(chances, self.generator, strict=True)
-            return torch.stack([torch.multinomial(row, 1, generator=own) for row, own in rows])
+            draws = chances.new_zeros(len(chances), 1, dtype=torch.long)
+            for row, own in enumerate(self.generator):
+                if alive[row]:  # Alone, a row that has ended would draw no more.
+                    draws[row] = torch.multinomial(chances[row], 1, generator=own)
+            return draws
         return torch.multinomial(chances, 1, generator=self.generator)
 
 

@@ -1,10 +1,11 @@
-"""Feeding a language model chunk by chunk, and making sure that it remembers."""
+"""Feeding a language model chunk by chunk."""
 
 import inspect
 import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,12 +17,9 @@ from maskedlayers.core.layout import Layout, Mask
 from maskedlayers.core.masks import as_mask
 from maskedlayers.core.modes import is_hooked
 from maskedlayers.functional import masked_last
+from maskedlayers.generation.probe import is_trusted, probe
 from maskedlayers.layers.base import MaskedLayer
 from maskedlayers.layers.routing import unwrap
-
-# Models made only of these packages' modules refuse a cache that they cannot honour.
-_TRUSTED = ("maskedlayers.", "torch.", "peft.")
-_PROBE_LENGTH = 6
 
 
 class Decoder:
@@ -60,15 +58,17 @@ class Decoder:
         self._options = {"last_only": True} if last_only else {}
 
     def start(self) -> Tensor:
-        kinds = {type(part) for part in self._parts}
-        homes = {home for kind in kinds for home in (kind.__module__, kind.forward.__module__)}
-        patched = any("forward" in vars(part) for part in self._parts[1:])
-        if patched or not all(home.startswith(_TRUSTED) for home in homes):
-            self._probe()
-        else:  # It is faster, but tensors made in it must not reach other people's code.
-            hooked = any(is_hooked(part) for part in self._parts)
-            self._inference = not (self.shared or self.context or hooked)
-        return self.feed(self.tokens, self.mask.cpu())
+        model = getattr(self.model, "_orig_mod", self.model)  # The probe is not worth compiling.
+        parts = list(model.modules())
+        if all(map(is_trusted, parts)):
+            # Inference mode is faster, but tensors made in it must not reach other people's code.
+            self._inference = not (self.shared or self.context or any(map(is_hooked, parts)))
+        else:
+            probe(model, partial(self._logits, model), self.tokens, self.mask, self._longest)
+        logits = self.feed(self.tokens, self.mask.cpu())
+        if any(part in self.cache and getattr(part, "stride", (1,)) != (1,) for part in parts):
+            raise TypeError("a strided layer gives some tokens no logits, so it cannot generate")
+        return logits
 
     def step(self, token: Tensor, alive: list[bool], parents: list[int] | None = None) -> Tensor:
         """With `parents`, each row continues that row of the last step."""
@@ -109,45 +109,12 @@ class Decoder:
             logits = model(tokens, mask, cache=cache, **self.context, **self._options)
             if not isinstance(logits, Tensor):
                 raise TypeError(f"the model must return its logits alone, got {describe(logits)}")
+            if self._options and logits.ndim != 2:
+                raise ValueError(
+                    f"with last_only, return (batch, vocab_size); got {describe(logits)}. "
+                    "functional.masked_last picks each row's last real token."
+                )
             return logits if self._options else masked_last(logits, mask)
-
-    def _probe(self) -> None:
-        """Refuse a model whose logits for a few tokens differ when the last comes on its own."""
-        # A dilated convolution reads nothing that is nearer than its dilation.
-        gap = max((m.dilation[0] for m in self._parts if isinstance(m, nn.Conv1d)), default=0)
-        length = min(_PROBE_LENGTH + gap, self._longest)
-        if length < 2:
-            return
-        own = self.tokens.gather(1, self.mask.int().argmax(1, keepdim=True))
-        others = (own - 1).abs()  # Another id that is sure to be in the vocabulary.
-        tokens = torch.cat([own.expand(-1, length - 1), others], dim=1)
-        model, cache = getattr(self.model, "_orig_mod", self.model), KVCache()
-        whole = self._logits(model, tokens, None, KVCache())
-        self._logits(model, tokens[:, :-1], None, cache)
-        difference = (self._logits(model, tokens[:, -1:], None, cache) - whole).nan_to_num(0)
-
-        finite = whole.isfinite()
-        spread = (whole - whole.where(finite, torch.nan).nanmean(1, keepdim=True)).where(finite, 0)
-        if difference.abs().max() > self._rounding(whole) * spread.abs().max():
-            raise ValueError(
-                f"{type(unwrap(model)).__name__} forgets the past: its logits change by "
-                f"{difference.abs().max():.2g} when the last token is fed through the cache. Pass "
-                "`cache=cache` to every layer that reads earlier tokens, and take positions from "
-                "cache.positions(mask). testing.check_cache names the layer."
-            )
-
-    def _rounding(self, logits: Tensor) -> float:
-        """How much a model that is right may differ, as a share of its logits' spread."""
-        if any(type(part).__module__.startswith("torch.ao.") for part in self._parts):
-            return 0.2  # A dynamic quantizer's scale depends on the chunk.
-        dtypes = {
-            logits.dtype,
-            *(p.dtype for p in self.model.parameters() if p.is_floating_point()),
-        }
-        if torch.is_autocast_enabled(logits.device.type):
-            dtypes.add(torch.get_autocast_dtype(logits.device.type))
-        least = 0 if logits.is_cpu else 0.01  # An accelerator may multiply float32 more coarsely.
-        return max(least, *(2 * torch.finfo(dtype).eps ** 0.5 for dtype in dtypes))
 
     def _checked_length(self, count: int, reads_context: bool) -> int:
         lengths = self.mask.sum(1).tolist()

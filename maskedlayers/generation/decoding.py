@@ -135,7 +135,7 @@ def _steps(
         return
     logits = decoder.start()
     for remaining in reversed(range(count)):
-        token = sampler(editor(logits))
+        token = sampler(editor(logits), alive)
         ids, real = token.tolist(), alive  # The step's only read of the device.
         for row, each in enumerate(ids):
             if real[row] and each < 0:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from maskedlayers.core.cache import KVCache
 from maskedlayers.core.checks import check_mask, describe
@@ -40,7 +40,7 @@ def call_layer(layer: MaskedLayer, args: tuple, kwargs: dict, cache: KVCache | N
     else:
         knows_layouts = layer.takes_layout and "forward" not in layer.__dict__
         out = _call_padded(layer, None, args, kwargs, knows_layouts)
-    if cache is not None and layer._remembers and layer not in cache:
+    if cache is not None and _has_dropped(layer, cache):
         raise TypeError(
             f"{type(layer).__name__}.forward did not pass the cache on, and would forget the past. "
             "Hand it to super().forward."
@@ -48,12 +48,21 @@ def call_layer(layer: MaskedLayer, args: tuple, kwargs: dict, cache: KVCache | N
     return out
 
 
+def _has_dropped(layer: MaskedLayer, cache: KVCache) -> bool:
+    if layer._remembers or not layer._takes_cache_unnamed:
+        return layer._remembers and layer not in cache
+    parts = [part for part in layer.modules() if getattr(part, "_remembers", False)]
+    return len(parts) > 0 and not any(part in cache for part in parts)
+
+
 def _call_padded(
     layer: MaskedLayer, method: Callable | None, args: tuple, kwargs: dict, knows_layouts: bool
 ) -> Any:
     """Call a layer, or a method of it, on the batch as the user gave it, or a row a document."""
     call = nn.Module.__call__ if method is None else method
-    layout = args[1] if len(args) > 1 else kwargs.get("mask")
+    others = (key for key, value in kwargs.items() if isinstance(value, Layout))
+    name = next((key for key in others if key not in ("context_mask", "target_mask")), "mask")
+    layout = args[1] if len(args) > 1 else kwargs.get(name)
     documents = isinstance(layout, Layout) and layout.has_documents
     if not knows_layouts:
         kwargs = _without_layouts(layer, args, kwargs, layout if documents else None)
@@ -72,20 +81,35 @@ def _call_padded(
     if cache is not None:
         cache.past(None, layout)  # It refuses documents, which the layer will not see.
         cache.resized = None
-    if "mask" in kwargs:
-        out = call(layer, x, **{**kwargs, "mask": mask})
+    if len(args) == 1:
+        out = call(layer, x, **{**kwargs, name: mask})
     else:
         out = call(layer, x, mask, *args[2:], **kwargs)
-    if given is layout or (method is None and layer.ends_time):
+    if given is layout or kwargs.get("last_only") or (method is None and layer.ends_time):
         return out
 
     after = given if method is not None else output_layout(layer, given, cache)
     wanted = layout if after is given else after.like(layout)
 
+    if layout.outer is not None and method is None:
+        check_output(layer, out, after)
+        return repack(out, after, wanted)
+
+    # Outside a stack, only its shape tells whether an output has an entry for each token.
+    main = next((each for each in tree_leaves(out) if isinstance(each, Tensor)), None)
+
     def put_back(y: Tensor) -> Tensor:
-        if layout.outer is not None:
-            check_output(layer, y, after)
-        return repack(y, after, wanted) if y.shape[:2] == after.shape else y
+        if y.shape[:2] != after.shape or (method is not None and (y is not main or y.ndim > 3)):
+            return y
+        if y.ndim > 2 or not y.is_floating_point():
+            return repack(y, after, wanted)
+        if y is main:
+            raise ValueError(
+                f"{type(layer).__name__} returned {describe(y)}, which may be a vector for each "
+                "document or a number for each token. For the first, subclass MaskedPool; for the "
+                "second, return (batch, time, 1)."
+            )
+        return y
 
     return put_back(out) if isinstance(out, Tensor) else tree_map_only(Tensor, put_back, out)
 
@@ -112,7 +136,7 @@ def _without_layouts(layer: nn.Module, args: tuple, kwargs: dict, documents: Lay
     if kwargs.get("target_mask") is not None:
         kwargs["target_mask"] = repack(kwargs["target_mask"], documents, documents.by_row())
     known = ("mask", "context", "context_mask", "target_mask")
-    others = [*args[2:], *(value for name, value in kwargs.items() if name not in known)]
+    others = tree_leaves([args[2:], [value for name, value in kwargs.items() if name not in known]])
     if sum(isinstance(other, Tensor) and other.ndim > 0 for other in others) > int(len(args) == 0):
         raise TypeError(
             f"{type(layer).__name__} is given a row for each document, and its other tensors would "

@@ -21,7 +21,7 @@ class Attention(MaskedLayer):
 
     window: int | None = None
     _causal = False
-    _defaults: ClassVar = {"scale": None, "score_bias": None}
+    _defaults: ClassVar = {"_scale": None, "score_bias": None}
     _observer: Callable[[Tensor], None] | None = None
     """Is shown the weights of each call, while `record_attention` runs."""
 
@@ -63,7 +63,7 @@ class Attention(MaskedLayer):
         self.k_proj = nn.Linear(context_dim, num_kv_heads * head_dim, bias=bias)
         self.v_proj = nn.Linear(context_dim, num_kv_heads * head_dim, bias=bias)
         self.out_proj = nn.Linear(num_heads * head_dim, dim, bias=bias)
-        self.scale, self.score_bias = scale, score_bias
+        self._scale, self.score_bias = scale, score_bias
 
     def _heads(self, projection: nn.Module, tokens: Tensor) -> Tensor:
         """(tokens, dim) to (tokens, heads, head_dim)."""
@@ -72,17 +72,19 @@ class Attention(MaskedLayer):
     def _merge(self, heads: Tensor) -> Tensor:
         return apply_linear(self.out_proj, heads.flatten(1))
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, queries: Layout, keys: Layout) -> Tensor:
+    def _attend(
+        self, qkv: tuple[Tensor, Tensor, Tensor], queries: Layout, keys: Layout, scoring: Scoring
+    ) -> Tensor:
         if self._observer is not None:
             with torch.no_grad():
-                self._observer(attention_weights(q, k, queries, keys, self._scoring()))
-        return attend(q, k, v, queries.sequences, keys.sequences, self._scoring())
+                self._observer(attention_weights(qkv[0], qkv[1], queries, keys, scoring))
+        return attend(*qkv, queries.sequences, keys.sequences, scoring)
 
-    def _scoring(self) -> Scoring:
+    def _scoring(self, last_query: Tensor | None = None) -> Scoring:
         window = self.window and min(self.window, 2**60)  # It is compared with int64 positions.
         dropout = self.dropout if self.training else 0.0
-        options = self._causal, window, self.scale, self.score_bias, dropout
-        return Scoring(self.num_heads, *options, self._buffers.get("causal_mask"))
+        options = self._causal, window, self._scale, self.score_bias, dropout
+        return Scoring(self.num_heads, *options, self._buffers.get("causal_mask"), last_query)
 
     def extra_repr(self) -> str:
         grouped = self.num_kv_heads if self.num_kv_heads != self.num_heads else None
@@ -92,7 +94,7 @@ class Attention(MaskedLayer):
             "num_kv_heads": grouped,
             "dropout": self.dropout,
             "window": self.window,
-            "scale": self.scale,
+            "scale": self._scale,
         }
         return ", ".join(f"{name}={value}" for name, value in options.items() if value is not None)
 
@@ -147,7 +149,7 @@ class SelfAttention(Attention):
         check_features(x, self.dim)
         layout = as_layout(mask, x)
         q, k, v = self.project(layout.pack(x), layout.sequences.positions)
-        heads = self._attend(q, k, v, layout, layout)
+        heads = self._attend((q, k, v), layout, layout, self._scoring())
         return layout.unpack(self._merge(heads))
 
     def project(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -229,7 +231,7 @@ class CausalSelfAttention(SelfAttention):
         q, k, v = self.project(layout.pack(x), layout.sequences.continued(past.lengths))
         keys = cache.extend(self, layout, past, k, v, self.window)
         if past.state is None:
-            heads = self._attend(q, k, v, layout, layout)
+            heads = self._attend((q, k, v), layout, layout, self._scoring())
         else:
             heads = attend_with_past(q, layout.sequences, keys, past.lengths, self._scoring())
         return layout.unpack(self._merge(heads))

@@ -38,6 +38,7 @@ class MaskedLayer(nn.Module):
     """True if the layer's own code is known to read later tokens, so that decoders refuse it."""
 
     _whole_step: ClassVar[bool | None] = None
+    _takes_cache_unnamed = False
     _remembers = False
     """Whether a call with a cache must leave something in it."""
     _defaults: ClassVar[dict[str, Any]] = {}
@@ -74,15 +75,19 @@ class MaskedLayer(nn.Module):
             for flag, name in (("takes_cache", "cache"), ("takes_context", "context")):
                 if flag not in vars(cls) and (name in parameters or not passes_on):
                     setattr(cls, flag, name in parameters)
+            cls._takes_cache_unnamed = "cache" not in parameters
 
-        for name, old in inspect.getmembers_static(parent, inspect.isfunction):
-            new = inspect.getattr_static(cls, name)
-            if new is old or name == "forward" or name.startswith("_") or not callable(new):
+        for name, method in inspect.getmembers_static(cls, inspect.isfunction):
+            if (
+                name[0] == "_"
+                or name == "forward"
+                or method is inspect.getattr_static(parent, name, None)
+            ):
                 continue
             if name == "output_mask":
-                setattr(cls, name, output_mask_for_layouts(new))
-            elif not declared and "mask" in inspect.signature(old).parameters:
-                setattr(cls, name, method_for_layouts(new))
+                setattr(cls, name, output_mask_for_layouts(method))
+            elif not declared and list(inspect.signature(method).parameters)[2:3] == ["mask"]:
+                setattr(cls, name, method_for_layouts(method))
 
         if getattr(cls.__call__, "__module__", None) == __name__:
             # The compiler allows each code object only a few graphs, so classes must not share one.
@@ -111,8 +116,8 @@ class MaskedLayer(nn.Module):
         super().add_module(name, module)
 
     def _admit(self, name: str, part: nn.Module) -> None:
-        adapted = getattr(part, "_modules", {}).get("base_layer")
-        if isinstance(adapted, MaskedLayer) and type(part).__module__.startswith("peft."):
+        peft = type(part).__module__.startswith("peft.")
+        if peft and isinstance(adapted := part._modules.get("base_layer"), MaskedLayer):
             raise ValueError(
                 f"an adapter on a {type(adapted).__name__} is not supported, as it would ignore "
                 "the mask. Target linear layers, and list this one in modules_to_save."
@@ -120,9 +125,8 @@ class MaskedLayer(nn.Module):
         self._check_part(name, part)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        lacking = {
-            name: old for name, old in self._defaults.items() if name not in state["_modules"]
-        }
+        present = {*state["_modules"], *state["_parameters"], *state["_buffers"]}
+        lacking = {name: old for name, old in self._defaults.items() if name not in present}
         super().__setstate__(lacking | state)
 
 

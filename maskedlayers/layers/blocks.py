@@ -49,9 +49,9 @@ class Block(MaskedLayer):
         feed_forward = FeedForward(dim, dropout=dropout) if feed_forward is None else feed_forward
         norm = nn.LayerNorm(dim) if norm is None else norm
         for part in (attention, feed_forward, norm):
-            check_layer(part)
+            self._check(part)
         if cross_attention is not None:
-            check_layer(cross_attention)
+            self._check(cross_attention)
             if not takes_context(cross_attention):
                 raise TypeError("cross_attention must take a context, as CrossAttention does")
         if num_heads not in (None, getattr(attention, "num_heads", num_heads)):
@@ -89,7 +89,7 @@ class Block(MaskedLayer):
         options = layout, cache, context, context_mask
 
         x = self._residual("attention", x, *options)
-        if self.cross_attention is not None:
+        if "cross_attention_norm" in self._modules:
             x = self._residual("cross_attention", x, *options)
         x = self._residual("feed_forward", x, *options)
         return repack(x, layout, given)
@@ -105,12 +105,16 @@ class Block(MaskedLayer):
 
     @property
     def takes_context(self) -> bool:  # type: ignore[override]
-        return any(takes_context(part) for part in self.children())
+        parts = self.attention, self.feed_forward
+        return "cross_attention_norm" in self._modules or any(map(takes_context, parts))
 
     def _check_part(self, name: str, part: nn.Module) -> None:
+        # What a subclass's own `forward` calls, it may call in any way.
         kind = name.removesuffix("_norm").removesuffix("_dropout")
-        if kind not in ("attention", "cross_attention", "feed_forward"):
-            return  # A subclass's own module, which only its own code calls.
+        if self.takes_layout and kind in ("attention", "cross_attention", "feed_forward"):
+            self._check(part)
+
+    def _check(self, part: nn.Module) -> None:
         check_layer(part)
         if ends_time(part):
             raise TypeError(f"{type(part).__name__} ends the time axis: put it after the block")

@@ -6,8 +6,9 @@ from maskedlayers.core.cache import KVCache
 from maskedlayers.core.checks import check_features
 from maskedlayers.core.kernel import attend_rows
 from maskedlayers.core.layout import Layout, Mask, as_layout
-from maskedlayers.core.scoring import ScoreBias, Scoring, attention_weights
+from maskedlayers.core.scoring import ScoreBias, Scoring, attention_weights, last_position
 from maskedlayers.core.sequences import keep
+from maskedlayers.core.states import grown
 from maskedlayers.layers.attention import Attention
 
 
@@ -56,13 +57,15 @@ class CrossAttention(Attention):
         queries, q = layout.sequences, self._heads(self.q_proj, layout.pack(x))
         if cache is None:
             keys = self._paired(layout, context, context_mask)
-            heads, lengths = self._attend(q, *self._keys(context, keys), layout, keys), keys.lengths
+            scoring, lengths = self._cross_scoring(layout.sequences.lengths, layout), keys.lengths
+            heads = self._attend((q, *self._keys(context, keys)), layout, keys, scoring)
         else:
             past = cache.past(self, layout)
             k, v, lengths = cache.once(self, self._key_rows, context, context_mask)
             _check_counts(queries.count, len(lengths))
             starts = queries.put(past.lengths), 0
-            heads = attend_rows(queries.to_rows(q), k, v, self._scoring(), lengths, starts)
+            scoring = self._cross_scoring(grown(past.lengths, queries), layout)
+            heads = attend_rows(queries.to_rows(q), k, v, scoring, lengths, starts)
             heads = queries.from_rows(heads)
             cache.advance(self, layout, past)
         return layout.unpack(keep(self._merge(heads), queries.repeat(lengths > 0)))
@@ -74,7 +77,7 @@ class CrossAttention(Attention):
         layout = as_layout(mask, x)
         keys = self._paired(layout, self._checked(x, context), context_mask)
         q, (k, _) = self._heads(self.q_proj, layout.pack(x)), self._keys(context, keys)
-        return attention_weights(q, k, layout, keys, self._scoring())
+        return attention_weights(q, k, layout, keys, self._cross_scoring(layout.lengths, layout))
 
     def _keys(self, context: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
         tokens = layout.pack(context)
@@ -85,8 +88,10 @@ class CrossAttention(Attention):
         k, v = self._keys(context, layout)
         return layout.sequences.to_rows(k), layout.sequences.to_rows(v), layout.lengths
 
-    def _scoring(self) -> Scoring:
-        return super()._scoring()._replace(aligned=False)
+    def _cross_scoring(self, lengths: Tensor, layout: Layout) -> Scoring:
+        if self.score_bias is None:
+            return self._scoring()
+        return self._scoring(last_position(layout.sequences.put(lengths)))
 
     def _checked(self, x: Tensor, context: Tensor | None) -> Tensor:
         check_features(x, self.dim)

@@ -1,5 +1,7 @@
 """Token ids to vectors, and vectors back to logits."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -19,20 +21,17 @@ class Table(MaskedLayer, nn.Embedding):
 
     def __init__(self, rows: int, dim: int, std: float) -> None:
         nn.Module.__init__(self)
-        self.dim, self.std = dim, std
+        self.num_embeddings, self.embedding_dim, self.dim, self.std = rows, dim, dim, std
         self.weight = nn.Parameter(torch.empty(rows, dim))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=self.std)
 
-    @property
-    def num_embeddings(self) -> int:  # type: ignore[override]
-        return self.weight.shape[0]
-
-    @property
-    def embedding_dim(self) -> int:  # type: ignore[override]
-        return self.dim
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "num_embeddings" not in state:  # It was pickled by 0.1.0.
+            self.num_embeddings, self.embedding_dim = self.weight.shape
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.dim}"

@@ -112,5 +112,6 @@ class MaskedAttentionPool(MaskedPool):
         layout = given.packed()
         tokens = given.pack(x)
         scores = layout.unpack(widen(self.score(self.proj(tokens).tanh())))
+        values = layout.unpack(layout.sequences.clear(tokens))
         weights = functional.masked_softmax(scores, layout, dim=1)
-        return functional.masked_sum(weights * layout.unpack(tokens), layout).to(x.dtype)
+        return functional.masked_sum(weights * values, layout).to(x.dtype)

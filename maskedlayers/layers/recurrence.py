@@ -33,7 +33,7 @@ def recur(
     states = tuple(state.to(tokens.dtype) for state in states)
     # Hooks, weight norm, subclasses and quantized RNNs need the module itself to be called.
     plain = type(rnn).forward in (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward)
-    plain = plain and not is_hooked(rnn)
+    plain = plain and type(rnn).__call__ is nn.Module.__call__ and not is_hooked(rnn)
     if is_exported() and torch.onnx.is_in_onnx_export() and not torch.jit.is_tracing():
         if not plain or rnn.proj_size or not hasattr(torch.onnx, "ops"):
             raise TypeError("for ONNX, an RNN needs torch 2.7, and no hooks, subclass or proj_size")
@@ -51,7 +51,7 @@ def recur(
     exact = final or (rnn.mode == "RNN_RELU" and not is_exported())
     if not exact and not rnn.bidirectional and (sequences.static or not plain):
         out = _call_dense(rnn, sequences.to_rows(tokens), None)[0]
-        return sequences.clear(sequences.from_rows(out)), states
+        return sequences.from_rows(out), states
     if sequences.static:
         if not exact and plain:
             return _both_ways_static(rnn, tokens, sequences, states), states

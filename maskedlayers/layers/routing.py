@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from maskedlayers.core.cache import KVCache
 from maskedlayers.core.checks import check_features, check_values, describe
-from maskedlayers.core.layout import Layout, repack
+from maskedlayers.core.layout import Layout, as_layout, repack
 from maskedlayers.core.modes import is_hooked
 from maskedlayers.core.sequences import with_stand_ins
 from maskedlayers.layers.adapter import check_output, output_layout
@@ -44,25 +44,15 @@ _TWINS: tuple[tuple[Any, str], ...] = (
     (nn.TransformerDecoderLayer, "DecoderBlock, or convert.from_torch"),
     (nn.MaxPool1d, "MaskedMaxPool1d"),
     (nn.AvgPool1d, "MaskedAvgPool1d"),
-    (nn.modules.dropout.Dropout1d | nn.Dropout2d | nn.FeatureAlphaDropout, _ON_ITS_OWN.format("")),
-    (
-        nn.modules.conv._ConvNd
-        | nn.AdaptiveAvgPool1d
-        | nn.AdaptiveMaxPool1d
-        | nn.LPPool1d
-        | nn.Upsample
-        | nn.ConstantPad1d
-        | nn.ReflectionPad1d
-        | nn.ReplicationPad1d
-        | nn.CircularPad1d,
-        _ON_ITS_OWN.format(", output_length=..."),
-    ),
+    (nn.Dropout1d, _ON_ITS_OWN.format("")),
+    (nn.ConvTranspose1d, _ON_ITS_OWN.format(", output_length=...")),
+    (nn.AdaptiveAvgPool1d | nn.AdaptiveMaxPool1d, _ON_ITS_OWN.format(", output_length=...")),
 )
 
 
 def unwrap(module: nn.Module) -> nn.Module:
     """The module inside `torch.compile`, `checkpoint_wrapper`, FSDP or peft's wrappers."""
-    if isinstance(module, MaskedLayer) or not module._modules:
+    if isinstance(module, MaskedLayer) or len(module._modules) == 0:
         return module
     # FSDP2 gives a module a class of its own making, with the old one as its last base.
     kind = type(module)
@@ -123,7 +113,7 @@ def refuse_mixing(module: nn.Module) -> None:
                 f"with scale_grad_by_freq=True, an {name}'s gradient depends on the other "
                 "sequences and on the padding. Turn it off."
             )
-        if isinstance(part, _ALONG_AN_AXIS) and part.dim in (0, -2, -3):
+        if isinstance(part, _ALONG_AN_AXIS) and part.dim in ((0, -2) if part is module else (0,)):
             raise TypeError(
                 f"{name}(dim={part.dim}) mixes tokens. For the features use dim=-1, and for time "
                 f"Sequencewise(nn.{name}(dim=1))."
@@ -145,9 +135,10 @@ def check_layer(module: nn.Module) -> None:
     if not isinstance(unwrap(module), MaskedLayer) and not is_per_token(module):
         refuse_mixing(module)
         raise TypeError(
-            f"{type(unwrap(module)).__name__} takes no mask, and may mix tokens. Wrap it as "
-            "Sequencewise(module), which is right for any module on (batch, time, dim), or as "
-            "Tokenwise(module) if it treats each token alone; or else make it a MaskedLayer."
+            f"{type(unwrap(module)).__name__} takes no mask, and may mix tokens. If it takes "
+            "(batch, time, dim), wrap it as Sequencewise(module); if (batch, channels, time), add "
+            "channels_first=True. If it treats each token alone, Tokenwise(module) is faster. Or "
+            "else make it a MaskedLayer."
         )
 
 
@@ -176,6 +167,12 @@ def run(
     layer = unwrap(module)
     if not isinstance(layer, MaskedLayer):
         return _run_per_token(module, x, layout), layout
+    if module is not layer and layout.outer is not None and _has_hooks(module):
+        outer = layout.outer  # The wrapper's hooks see the shape that the user passed in.
+        out, after = run(module, repack(x, layout, outer), outer, cache, context, context_mask)
+        if after is not outer:
+            return out, after
+        return out if layer.ends_time else repack(out, outer, layout), layout
     options: dict[str, Any] = {}
     if cache is not None:
         if not layer.takes_cache:
@@ -196,7 +193,12 @@ def run(
     check_output(layer, out, after)
     if after is layout:
         return out, layout
+    as_layout(after, out)  # This tells a compiler that the two have as many tokens.
     return repack(out, after, packed := after.packed()), packed
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    return len(module._forward_hooks) + len(module._forward_pre_hooks) > 0
 
 
 def _run_per_token(module: nn.Module, x: Tensor, layout: Layout) -> Tensor:
@@ -206,15 +208,16 @@ def _run_per_token(module: nn.Module, x: Tensor, layout: Layout) -> Tensor:
         check_features(x, module.in_features or None)  # A lazy layer says 0.
     elif x.ndim != 3 and x.is_floating_point():
         check_features(x)
-    if module.__dict__.get("inplace") or module._modules:
+    nested = len(module._modules) > 0
+    if nested or module.__dict__.get("inplace"):
         x = x.clone()
 
-    given = layout.outer if layout.outer is not None and is_hooked(module) else layout
-    # In float16, the backward pass of a norm overflows on a token of zeros.
-    if given is layout and not (layout.sequences.static and x.dtype == torch.float16):
-        return module(x)
+    hooked = any(is_hooked(part) for part in module.modules()) if nested else is_hooked(module)
+    given = layout.outer if hooked and layout.outer is not None else layout
     x = repack(x, layout, given)
-    x = with_stand_ins(x.flatten(0, 1), given.mask.flatten()).reshape(x.shape)
+    # In float16, the backward pass of a norm overflows on a token of zeros.
+    if x.dtype == torch.float16 and (given is not layout or layout.sequences.static):
+        x = with_stand_ins(x.flatten(0, 1), given.mask.flatten()).reshape(x.shape)
     return repack(module(x), given, layout)
 
 

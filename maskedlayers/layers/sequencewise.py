@@ -141,6 +141,8 @@ def _refuse_time_first(module: nn.Module) -> None:
             f"this {type(module).__name__} takes time first, and would mix the sequences. "
             "Build it with batch_first=True."
         )
-    if type(module).__module__.startswith("torch.nn."):
+    if isinstance(module, nn.Softmax | nn.LogSoftmax) and module.dim == 0:
+        raise TypeError("a softmax over dim=0 would mix the sequences. Time is dim=1.")
+    if getattr(type(module).forward, "__module__", "").startswith("torch.nn."):
         for child in module.children():
             _refuse_time_first(child)

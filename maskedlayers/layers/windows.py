@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from maskedlayers.core.layout import Layout
@@ -48,9 +47,11 @@ class SlidingWindow(MaskedLayer):
         left, right = self._sides
         # A batch too narrow for the window would raise: widen it, and trim the output.
         short = at_least_zero(self._reach + 1 - (left + before.width + right))
-        rows = F.pad(before.to_rows(layout.pack(x), fill), (0, 0, left, right + short), value=fill)
+        rows = before.to_rows(layout.pack(x), fill)
+        sides = [rows.new_full((before.count, n, x.shape[2]), fill) for n in (left, right + short)]
+        rows = torch.cat([sides[0], rows, sides[1]], dim=1)
         out = window(rows.mT).mT[:, : after.sequences.width]
-        return after.sequences.clear(after.sequences.from_rows(out)), after
+        return after.sequences.from_rows(out), after
 
     def _slide_along_a_line(
         self,

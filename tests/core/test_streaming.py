@@ -1,6 +1,7 @@
 """States other than keys, bounded memory, and contexts."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -170,3 +171,66 @@ def test_a_missing_or_unused_context_is_refused():
     for layer in (ml.DecoderBlock(8, 2), ml.MaskedSequential(ml.DecoderBlock(8, 2)), ml.Residual()):
         with pytest.raises(TypeError, match="reads a context"):
             layer(x, context=x)
+
+
+@pytest.mark.parametrize("name", ["decoder_block", "gru", "conv_causal"])
+@torch.no_grad()
+def test_a_cache_that_was_pickled_without_its_model_is_refused(name):
+    layer, x, cache = CASES[name].build(), torch.randn(1, 8, 8), ml.KVCache()
+    layer(x[:, :4], cache=cache)
+    with pytest.raises(ValueError, match="together with its model"):
+        layer(x[:, 4:], cache=pickle.loads(pickle.dumps(cache)))
+    for twin, own in (copy.deepcopy((layer, cache)), pickle.loads(pickle.dumps((layer, cache)))):
+        close(twin(x[:, 4:], cache=own), layer(x)[:, 4:])
+
+
+def test_a_block_that_swallows_the_cache_is_refused():
+    class Careless(ml.DecoderBlock):
+        def forward(self, x, mask=None, **kwargs):
+            return super().forward(x, mask)
+
+    with pytest.raises(TypeError, match="did not pass the cache on"):
+        Careless(8, 2)(torch.randn(5, 7, 8), cache=ml.KVCache())
+
+
+def test_the_offline_mask_of_a_strided_chunk_is_refused():
+    conv, rnn = ml.MaskedConv1d(8, 8, 2, 2, "causal"), ml.MaskedRNN(nn.GRU(8, 8))
+    x, mask, cache = torch.randn(1, 3, 8), torch.ones(1, 3), ml.KVCache()
+    rnn(conv(x, mask, cache=cache), cache.output_mask, cache=cache)
+    with pytest.raises(ValueError, match=r"use cache\.output_mask"):
+        rnn(conv(x, mask, cache=cache), conv.output_mask(mask), cache=cache)
+
+
+def test_inside_a_layer_positions_count_from_before_the_chunk():
+    class Late(ml.MaskedLayer):
+        def forward(self, x, mask, cache):
+            return cache.positions(mask)[..., None].float()
+
+    stack, cache = ml.MaskedSequential(ml.DecoderBlock(8, 2), Late()), ml.KVCache()
+    found = [stack(torch.randn(1, 2, 8), cache=cache).flatten().tolist() for _ in range(2)]
+    assert found == [[0, 1], [2, 3]]
+
+
+def test_a_state_that_changes_its_shape_is_refused():
+    layer, cache = nn.Identity(), ml.KVCache()
+    cache.remember(layer, torch.ones(2, 1), torch.ones(2, 1, 3))
+    with pytest.raises(ValueError, match="keeps its shape"):
+        cache.recall(layer, torch.ones(2, 0, 3))
+
+
+@torch.no_grad()
+def test_one_large_feature_does_not_hide_another_context():
+    layer, cache = ml.CrossAttention(8, 2).bfloat16(), ml.KVCache()
+    x, *contexts = torch.randn(3, 1, 5, 8).bfloat16().index_fill(3, torch.tensor(0), 100)
+    layer(x, context=contexts[0], cache=cache)
+    with pytest.raises(ValueError, match="not the one"):
+        layer(x, context=contexts[1], cache=cache)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_chunk_after_a_prefill_without_gradients_reaches_the_encoder(mode):
+    model, tokens, cache = CASES["seq2seq"].build().model, torch.randint(11, (2, 4)), ml.KVCache()
+    with mode():
+        model(tokens[:, :3], context=tokens, cache=cache)
+    model(tokens[:, 3:], context=tokens, cache=cache).square().sum().backward()
+    assert all(parameter.grad.any() for parameter in model.encoder[2].feed_forward.parameters())

@@ -91,3 +91,9 @@ def test_softmax_over_blocked_scores_is_zero(mask):
     weights = masked_softmax(scores, mask)
     assert not weights.any()
     assert not torch.autograd.grad(weights.sum(), scores)[0].any()
+
+
+def test_soft_labels_have_their_classes_last_too():
+    scores, ids = torch.randn(5, 7, 2, 4), torch.randint(4, (5, 7, 2))
+    soft = masked_loss(F.cross_entropy, scores, F.one_hot(ids, 4).float(), HOLES)
+    close(soft, F.cross_entropy(scores[HOLES].flatten(0, 1), ids[HOLES].flatten()))

@@ -320,3 +320,56 @@ def test_under_peft_only_the_last_logits_are_computed():
     tuned.register_forward_hook(lambda _, args, out: shapes.append(out.shape))
     close(ml.generate(tuned, *batch, max_new_tokens=3), expected, 0)
     assert set(shapes) == {(4, 11)}
+
+
+class Faulty(Mine):
+    def forward(self, tokens, mask, cache):
+        x = self.embedding(tokens)
+        if self.fault == "positions":
+            x = x + torch.arange(x.shape[1])[:, None].mul(torch.arange(16)).sin()
+        if self.fault == "random":
+            x = nn.functional.dropout(x)
+        logits = self.head(self.block(x, None if self.fault == "mask" else mask, cache=cache))
+        return logits.index_fill(2, torch.tensor(3), -1e9)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("positions", "forgets"), ("mask", "reads the padding"), ("random", "is random")],
+)
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_the_probe_sees_past_a_banned_token(fault, message, side):
+    model, batch = Faulty(), ml.pad_batch(PROMPTS, side=side)
+    model.fault = None
+    assert rows(*ml.generate(model, *batch, max_new_tokens=1))[0] != [3]
+    model.fault = fault
+    with pytest.raises(ValueError, match=message):
+        ml.generate(model, *batch, max_new_tokens=4)
+
+
+def test_a_strided_model_cannot_generate():
+    model = ml.MaskedSequential(nn.Embedding(11, 8), ml.MaskedConv1d(8, 11, 2, 2, "causal"))
+    with pytest.raises(TypeError, match="strided"):
+        ml.generate(model, torch.tensor([[1]]), max_new_tokens=4)
+
+
+def test_a_finished_row_leaves_its_generator_alone():
+    def end_row_0(logits, tokens, mask):
+        return logits.index_put((torch.tensor(0), torch.tensor(0)), torch.tensor(99.0))
+
+    model, states = gpt(), []
+    for count in (1, 3):
+        own = [torch.Generator().manual_seed(seed) for seed in range(count)]
+        options = {"eos_token_id": 0, "top_k": 5, "generator": own, "edit_logits": end_row_0}
+        ml.generate(model, *ml.pad_batch(PROMPTS[:count]), max_new_tokens=5, **options)
+        states.append(own[0].get_state())
+    close(*states, 0)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_scripted_part_generates():
+    head = ml.Tokenwise(torch.jit.script(nn.Linear(8, 11)))
+    model = ml.MaskedSequential(nn.Embedding(11, 8), ml.DecoderBlock(8, 2), head)
+    assert rows(*ml.generate(model, torch.tensor([[1]]), max_new_tokens=4)) == [
+        greedy(model, [1], 4)
+    ]

@@ -200,3 +200,9 @@ def test_initialisers_find_our_twins_of_torchs_layers():
             nn.init.constant_(part.weight, 7)
     assert all(part.weight.eq(7).all() for part in model)
     assert (model[0].num_embeddings, model[0].embedding_dim, model[0].padding_idx) == (5, 8, None)
+
+
+def test_tokenwise_takes_a_convolution_over_each_tokens_own_image():
+    cnn = nn.Sequential(nn.Unflatten(1, (2, 2, 2)), nn.Conv2d(2, 3, 2), nn.Flatten())
+    x = torch.randn(5, 7, 8)
+    close(ml.Tokenwise(cnn)(x, HOLES)[HOLES], cnn(x[HOLES]))

@@ -116,3 +116,24 @@ def test_recording_follows_a_changed_input_and_refuses_what_it_cannot_know():
     for layer in (Own(8, 2), ml.SelfAttention(8, 2, dropout=0.1)):
         with record_attention(layer), pytest.raises(ValueError, match="cannot be known"):
             layer(x)
+
+
+def test_a_subclass_may_have_a_scale_of_its_own():
+    layer, x = ml.SelfAttention(8, 2), torch.randn(1, 4, 8)
+    expected, layer.scale = layer(x), 0.1
+    close(layer(x), expected, 0)
+
+
+@pytest.mark.parametrize("way", ["eager", "cached", "compiled"])
+def test_cross_attention_asks_its_bias_only_about_real_positions(way, path):
+    layer, mask = ml.CrossAttention(8, 2, score_bias=Table(5)), HOLES[[0, 1, 3]]
+    x, context, seen = torch.randn(3, 7, 8), torch.randn(3, 7, 8), ml.lengths_to_mask([2, 3, 1], 7)
+    run = torch.compile(layer, fullgraph=True, backend="eager") if way == "compiled" else layer
+    out = run(
+        x, mask, context=context, context_mask=seen, cache=ml.KVCache() if way == "cached" else None
+    )
+    for row in range(3):
+        close(
+            out[row, mask[row]],
+            layer(x[row, mask[row]][None], context=context[row, seen[row]][None])[0],
+        )

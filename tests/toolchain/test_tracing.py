@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import maskedlayers as ml
 from maskedlayers.core import modes
-from maskedlayers.functional import masked_softmax, next_token_loss
+from maskedlayers.functional import masked_loss, masked_softmax, next_token_loss
 from maskedlayers.models import GPT
 from tests.cases import CASES, DOCUMENTS, MASKS, close, each_case, masks, poison, results
 
@@ -270,3 +270,27 @@ def test_the_old_onnx_exporter_is_told_the_way_that_works():
     with pytest.raises(TypeError, match="dynamo=True"):
         example = torch.randn(5, 7, 8), HOLES
         torch.onnx.export(CASES["stack"].build(), example, io.BytesIO(), dynamo=False)
+
+
+def test_a_stack_that_ends_on_another_length_trains_at_several_shapes():
+    model = ml.MaskedSequential(ml.MaskedConv1d(8, 8, 3, padding="same"), ml.MaskedMaxPool1d(2))
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    for mask in (HOLES, torch.rand(4, 12) < 0.7):
+        x = torch.randn(*mask.shape, 8)
+        close(*(results(partial(run, mask=mask), model, x) for run in (compiled, model)))
+
+
+def test_masked_loss_compiles():
+    x, y = torch.randn(2, 5, 7, 3)
+    compiled = torch.compile(masked_loss, fullgraph=True, backend="aot_eager")
+    close(compiled(torch.nn.functional.mse_loss, x, y, HOLES), (x - y)[HOLES].square().mean())
+
+
+def test_a_compiled_encoder_decoder_generates():
+    model, (source, mask) = CASES["seq2seq"].build().model, ml.pad_batch([[1, 2, 3], [4]])
+    options = {"context": source, "context_mask": mask, "max_new_tokens": 6}
+    compiled, start = (
+        torch.compile(model, fullgraph=True, backend="eager"),
+        torch.zeros(2, 1).long(),
+    )
+    close(ml.generate(compiled, start, **options), ml.generate(model, start, **options), 0)

@@ -1,0 +1,100 @@
+"""Finding out, on a few tokens, whether a model's cache holds all that it needs of the past."""
+
+import inspect
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from maskedlayers.core.cache import KVCache
+from maskedlayers.core.masks import lengths_to_mask
+from maskedlayers.layers.routing import takes_context, unwrap
+
+# These packages' modules refuse a cache that they cannot honour.
+_TRUSTED = ("maskedlayers.", "torch.", "peft.")
+_LENGTH = 12
+
+# Gives each row's last logits for tokens, their mask on the host, and a cache.
+Run = Callable[[Tensor, Tensor | None, KVCache], Tensor]
+
+
+def is_trusted(module: nn.Module) -> bool:
+    if isinstance(module, torch.jit.ScriptModule) or "forward" in vars(module):
+        return False
+    bias = vars(module).get("score_bias")  # Only a function is kept there.
+    code = type(module), inspect.getattr_static(type(module), "forward"), bias or nn.Module
+    return all(getattr(each, "__module__", "").startswith(_TRUSTED) for each in code)
+
+
+def probe(model: nn.Module, run: Run, prompts: Tensor, mask: Tensor, longest: int) -> None:
+    """Refuse a model whose logits for a short text differ when it comes in two chunks."""
+    # A dilated convolution reads nothing that is nearer than its dilation.
+    gap = max((m.dilation[0] for m in model.modules() if isinstance(m, nn.Conv1d)), default=0)
+    length, name = min(_LENGTH + gap, longest), type(unwrap(model)).__name__
+    if length < 2:
+        return
+    # A prompt's own id alternates with a neighbour, which is sure to be in the vocabulary.
+    own = prompts.gather(1, mask.int().argmax(1, keepdim=True))
+    odd = (length - torch.arange(length, device=own.device)) % 2
+    text, cache = torch.where(odd == 1, own, (own - 1).abs()), KVCache()
+    whole = run(text, None, KVCache())
+    for chunk in _chunks(text, mask.cpu()):
+        chunked = run(*chunk, cache)
+
+    if not any(map(takes_context, model.modules())):  # Or else they may belong to an encoder.
+        layers = [(n, m) for n, m in model.named_modules() if getattr(m, "_remembers", False)]
+        if left_out := [key for key, layer in layers if layer not in cache]:
+            raise ValueError(
+                f"{name} forgets the past: {left_out} did not use the cache. Pass `cache=cache` to "
+                "them, and keep layers that take none out of the module that generates."
+            )
+    if _agree(chunked, whole, model):
+        return
+    if not _agree(run(text, None, KVCache()), whole, model):
+        raise ValueError(
+            f"{name} is random in evaluation mode. Give F.dropout training=self.training."
+        )
+    raise ValueError(
+        f"{name} forgets the past, or reads the padding: its logits change when a text is fed in "
+        "two chunks. Pass the mask and `cache=cache` to every layer that reads earlier tokens, and "
+        "take positions from cache.positions(mask). testing.check_cache names the layer."
+    )
+
+
+def _chunks(text: Tensor, prompt_mask: Tensor) -> list[tuple[Tensor, Tensor | None]]:
+    """Two chunks, which are uneven and padded on the prompts' side if those are padded."""
+    rows, length = text.shape
+    if prompt_mask.all() or length < 3:
+        return [(text[:, :-1], None), (text[:, -1:], None)]
+    cut = length - 2 + torch.arange(rows) % 2
+    early = lengths_to_mask(cut, length).to(text.device)
+    chunks: list[tuple[Tensor, Tensor | None]] = []
+    for real, lengths, width in ((early, cut, length - 1), (~early, length - cut, 2)):
+        mask = lengths_to_mask(lengths, width, side="left" if prompt_mask[:, -1].all() else "right")
+        chunks.append(
+            (text.new_zeros(rows, width).masked_scatter(mask.to(text.device), text[real]), mask)
+        )
+    return chunks
+
+
+def _agree(found: Tensor, expected: Tensor, model: nn.Module) -> bool:
+    """Whether they differ by rounding alone, against the spread of the logits that matter."""
+    share = _rounding(expected, model)
+    found, expected = found.float(), expected.float()
+    usable = expected > expected.amax(1, keepdim=True) - 1000  # The others are bans.
+    error = (found - expected).where(usable, torch.nan).square().nanmean(1)
+    expected = expected.where(usable, torch.nan)
+    spread = (expected - expected.nanmean(1, keepdim=True)).square().nanmean(1)
+    return not (error > share**2 * spread + 1e-12).any()
+
+
+def _rounding(logits: Tensor, model: nn.Module) -> float:
+    """How much a model that is right may differ, as a share of its logits' spread."""
+    if any(type(part).__module__.startswith("torch.ao.") for part in model.modules()):
+        return 0.2  # A dynamic quantizer's scale depends on the chunk.
+    dtypes = {torch.float32, logits.dtype}
+    dtypes |= {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
+    if torch.is_autocast_enabled(logits.device.type):
+        dtypes.add(torch.get_autocast_dtype(logits.device.type))
+    least = 0 if logits.is_cpu else 0.01  # An accelerator may multiply float32 more coarsely.
+    return max(least, *(torch.finfo(dtype).eps ** 0.5 for dtype in dtypes))
