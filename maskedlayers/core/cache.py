@@ -231,7 +231,7 @@ class KVCache:
         """The clock as it stood before any layer saw this chunk."""
         fresh = self.past(None, layout)
         pasts = self._pasts if self._step is None else self._step.pasts_before
-        return next(iter(pasts.values()), fresh).lengths
+        return (next(iter(pasts.values())) if pasts else fresh).lengths
 
     def _check_rows(self, rows: int) -> None:
         if self._pasts and self._clock().shape[0] != rows:

@@ -60,8 +60,9 @@ def _call_padded(
 ) -> Any:
     """Call a layer, or a method of it, on the batch as the user gave it, or a row a document."""
     call = nn.Module.__call__ if method is None else method
-    others = (key for key, value in kwargs.items() if isinstance(value, Layout))
-    name = next((key for key in others if key not in ("context_mask", "target_mask")), "mask")
+    names = [key for key, value in kwargs.items() if isinstance(value, Layout)]
+    names = [key for key in names if key not in ("context_mask", "target_mask")]
+    name = names[0] if names else "mask"
     layout = args[1] if len(args) > 1 else kwargs.get(name)
     documents = isinstance(layout, Layout) and layout.has_documents
     if not knows_layouts:
@@ -96,7 +97,7 @@ def _call_padded(
         return repack(out, after, wanted)
 
     # Outside a stack, only its shape tells whether an output has an entry for each token.
-    main = next((each for each in tree_leaves(out) if isinstance(each, Tensor)), None)
+    main = out if isinstance(out, Tensor) else [*tree_leaves(out), None][0]
 
     def put_back(y: Tensor) -> Tensor:
         if y.shape[:2] != after.shape or (method is not None and (y is not main or y.ndim > 3)):

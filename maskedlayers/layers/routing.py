@@ -167,8 +167,7 @@ def run(
     layer = unwrap(module)
     if not isinstance(layer, MaskedLayer):
         return _run_per_token(module, x, layout), layout
-    if module is not layer and layout.outer is not None and _has_hooks(module):
-        outer = layout.outer  # The wrapper's hooks see the shape that the user passed in.
+    if (outer := layout.outer) is not None and _needs_outer(module, layer, layout):
         out, after = run(module, repack(x, layout, outer), outer, cache, context, context_mask)
         if after is not outer:
             return out, after
@@ -197,8 +196,13 @@ def run(
     return repack(out, after, packed := after.packed()), packed
 
 
-def _has_hooks(module: nn.Module) -> bool:
-    return len(module._forward_hooks) + len(module._forward_pre_hooks) > 0
+def _needs_outer(module: nn.Module, layer: MaskedLayer, layout: Layout) -> bool:
+    """Whether a wrapped or compiled layer must be given the batch in the user's shape."""
+    if module is layer and layer._compiled_call_impl is None:
+        return False
+    # A wrapper's hooks expect that shape, and a graph may pack a new length in another way than we.
+    hooked = len(module._forward_hooks) + len(module._forward_pre_hooks) > 0
+    return hooked or layer.output_mask(layout) is not layout
 
 
 def _run_per_token(module: nn.Module, x: Tensor, layout: Layout) -> Tensor:

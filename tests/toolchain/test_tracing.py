@@ -149,6 +149,8 @@ def test_the_functions_compile_and_export():
 @exportable
 def test_onnx_runtime_matches_at_other_sizes(case):
     layer = case.build().eval()
+    if isinstance(layer, ml.MaskedRNN) and not hasattr(torch.onnx, "ops"):
+        pytest.skip("this torch cannot emit ONNX's own RNN operators")
     example = (case.input(HOLES), HOLES.long())
     onnx = torch.onnx.export(
         layer, example, dynamic_shapes=dynamic(layer), dynamo=True, verbose=False
