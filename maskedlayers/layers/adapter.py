@@ -49,7 +49,7 @@ def call_layer(layer: MaskedLayer, args: tuple, kwargs: dict, cache: KVCache | N
 
 
 def _has_dropped(layer: MaskedLayer, cache: KVCache) -> bool:
-    if layer._remembers or not layer._takes_cache_unnamed:
+    if layer._remembers or not layer._must_pass_cache_on:
         return layer._remembers and layer not in cache
     parts = [part for part in layer.modules() if getattr(part, "_remembers", False)]
     return len(parts) > 0 and not any(part in cache for part in parts)

@@ -38,7 +38,7 @@ class MaskedLayer(nn.Module):
     """True if the layer's own code is known to read later tokens, so that decoders refuse it."""
 
     _whole_step: ClassVar[bool | None] = None
-    _takes_cache_unnamed = False
+    _must_pass_cache_on = False
     _remembers = False
     """Whether a call with a cache must leave something in it."""
     _defaults: ClassVar[dict[str, Any]] = {}
@@ -75,7 +75,7 @@ class MaskedLayer(nn.Module):
             for flag, name in (("takes_cache", "cache"), ("takes_context", "context")):
                 if flag not in vars(cls) and (name in parameters or not passes_on):
                     setattr(cls, flag, name in parameters)
-            cls._takes_cache_unnamed = "cache" not in parameters
+            cls._must_pass_cache_on = parent.takes_cache and not declared
 
         for name, method in inspect.getmembers_static(cls, inspect.isfunction):
             if (

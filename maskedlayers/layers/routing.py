@@ -99,6 +99,11 @@ def is_per_token(module: nn.Module) -> bool:
     return quantized and type(inner).__name__ in ("Linear", "LinearReLU", "Embedding")
 
 
+def is_idle(module: nn.Module) -> bool:
+    """Whether this is a dropout that would do nothing, and so need not be called."""
+    return type(module) is nn.Dropout and not ((module.training and module.p) or is_hooked(module))
+
+
 def refuse_mixing(module: nn.Module) -> None:
     """Refuse a module in which something is known to need the mask."""
     for part in module.modules():
@@ -162,7 +167,7 @@ def run(
     context_mask: Any = None,
 ) -> tuple[Tensor, Layout]:
     """Call a part of a stack or a block on packed tokens. Returns its output and that's layout."""
-    if type(module) is nn.Dropout and not ((module.training and module.p) or is_hooked(module)):
+    if is_idle(module):
         return x, layout
     layer = unwrap(module)
     if not isinstance(layer, MaskedLayer):

@@ -8,7 +8,7 @@ from maskedlayers.core.checks import check_features, check_sizes, check_tokens, 
 from maskedlayers.core.layout import Mask, as_layout
 from maskedlayers.core.linear import apply_linear
 from maskedlayers.layers.base import MaskedLayer
-from maskedlayers.layers.routing import refuse_mixing
+from maskedlayers.layers.routing import is_idle, refuse_mixing
 
 
 class PerToken(MaskedLayer):
@@ -86,7 +86,7 @@ class FeedForward(PerToken):
         check_features(x, self.dim)
         layout = as_layout(mask, x)
         hidden = self.activation(apply_linear(self.up_proj, layout.pack(x)))
-        return layout.unpack(apply_linear(self.down_proj, self.dropout(hidden)))
+        return layout.unpack(_down(self, hidden))
 
 
 class GatedFeedForward(PerToken):
@@ -125,7 +125,12 @@ class GatedFeedForward(PerToken):
         tokens = layout.pack(x)
         gate = self.activation(apply_linear(self.gate_proj, tokens))
         hidden = gate * apply_linear(self.up_proj, tokens)
-        return layout.unpack(apply_linear(self.down_proj, self.dropout(hidden)))
+        return layout.unpack(_down(self, hidden))
+
+
+def _down(layer: FeedForward | GatedFeedForward, hidden: Tensor) -> Tensor:
+    dropout = layer.dropout
+    return apply_linear(layer.down_proj, hidden if is_idle(dropout) else dropout(hidden))
 
 
 def _checked_activation(activation: nn.Module | None, default: nn.Module) -> nn.Module:
