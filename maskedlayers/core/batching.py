@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from maskedlayers.core.checks import check_sizes, describe
 from maskedlayers.core.layout import Layout
-from maskedlayers.core.masks import Side, lengths_to_mask
+from maskedlayers.core.masks import Side, lengths_to_mask, padding_mask
 
 
 def pad_batch(
@@ -22,7 +22,8 @@ def pad_batch(
     ([[5, 0], [6, 7]], [[True, False], [True, True]])
     """
     rows = _alike(sequences, value)
-    mask = lengths_to_mask([row.shape[0] for row in rows], side=side)
+    lengths = [row.shape[0] for row in rows]
+    mask = padding_mask(torch.tensor(lengths), max(lengths, default=0), side)
     if not rows:
         return mask.long(), mask
     if any(row.requires_grad for row in rows):  # The backward pass of pad_sequence is quadratic.

@@ -75,8 +75,6 @@ def lengths_to_mask(
     >>> lengths_to_mask([1, 3]).int().tolist()
     [[1, 0, 0], [1, 1, 1]]
     """
-    if side not in ("right", "left"):
-        raise ValueError(f"side must be 'right' or 'left', got {side!r}")
     lengths = torch.as_tensor(lengths)
     if lengths.ndim != 1:
         raise ValueError(f"lengths must be (batch,), one number a row, got {describe(lengths)}")
@@ -85,16 +83,21 @@ def lengths_to_mask(
     lengths = lengths.long()
     lengths = check_values(lengths, lengths >= 0, "lengths must be 0 or more (got {})")
     if max_length is None:
-        slots = torch.arange(lengths.max().item() if lengths.numel() else 0, device=lengths.device)
-    else:
-        limit = "max_length"
-        if not is_traced():  # Printing a symbolic size would fix it.
-            check_sizes(0, max_length=max_length)
-            limit = f"max_length={max_length}"
-        message = f"a length is over {limit} (got {{}}). Raise max_length or leave it out."
-        lengths = check_values(lengths, lengths <= max_length, message)
-        slots = torch.arange(max_length, device=lengths.device)
-    return (slots if side == "right" else slots.flip(0)) < lengths[:, None]
+        return padding_mask(lengths, lengths.max().item() if lengths.numel() else 0, side)
+    limit = "max_length"
+    if not is_traced():  # Printing a symbolic size would fix it.
+        check_sizes(0, max_length=max_length)
+        limit = f"max_length={max_length}"
+    message = f"a length is over {limit} (got {{}}). Raise max_length or leave it out."
+    return padding_mask(check_values(lengths, lengths <= max_length, message), max_length, side)
+
+
+def padding_mask(lengths: Tensor, width: float, side: Side) -> Tensor:
+    """`lengths_to_mask`, for lengths that are known to be right."""
+    if side not in ("right", "left"):
+        raise ValueError(f"side must be 'right' or 'left', got {side!r}")
+    slots = torch.arange(width, device=lengths.device)
+    return (slots if side == "right" else slots.flip(0)) < lengths.unsqueeze(1)
 
 
 def token_positions(mask: Tensor | Layout) -> Tensor:

@@ -29,14 +29,10 @@ def segment_sum(tokens: Tensor, sequences: Sequences) -> Tensor:
     return sequences.to_rows(tokens).sum(1, dtype=torch.promote_types(tokens.dtype, torch.float32))
 
 
-def segment_mean(tokens: Tensor, sequences: Sequences) -> Tensor:
-    return segment_sum(tokens, sequences) / counts(sequences)
-
-
 def counts(sequences: Sequences) -> Tensor:
     """What a mean divides by, (sequences, 1)."""
     return sequences.remember(
-        "counts", lambda: sequences.put(sequences.lengths).clamp(min=1)[:, None]
+        "counts", lambda: sequences.put(sequences.lengths).clamp(min=1).unsqueeze(1)
     )
 
 
@@ -73,22 +69,24 @@ def segment_moments(
     their statistics. With `spend`, the second result is overwritten where that saves a copy.
     """
 
-    def mean(tokens: Tensor) -> Tensor:
-        means = segment_mean(tokens, sequences)
+    def mean(sums: Tensor) -> Tensor:
+        means = sums / counts(sequences)
         if groups is None:
             return means
         grouped = means.unflatten(1, (groups, -1))
         return grouped.mean(2, keepdim=True).expand_as(grouped).flatten(1)
 
-    rough = mean(tokens.detach())
+    with torch.no_grad():
+        rough = mean(segment_sum(tokens.detach(), sequences))
     centred = shifted(tokens, sequences, -rough)
-    rest = mean(centred)
-    squares = (
-        centred.mul_(centred)
-        if spend and is_readable(centred) and not torch.is_grad_enabled()
-        else centred * centred
-    )
-    return rough, centred, rest, torch.addcmul(mean(squares), rest, rest, value=-1).relu_()
+    if sequences.ragged and is_eager() and centred.requires_grad:
+        sums, squares = _Powers.apply(centred, sequences)
+    else:
+        sums, spare = segment_sum(centred, sequences), spend and is_readable(centred)
+        spare = spare and not torch.is_grad_enabled()
+        squares = segment_sum(centred.mul_(centred) if spare else centred * centred, sequences)
+    rest = mean(sums)
+    return rough, centred, rest, torch.addcmul(mean(squares), rest, rest, value=-1).relu()
 
 
 def shifted(
@@ -158,6 +156,26 @@ class _Repeat(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
         return ctx.sequences.repeat(tangent)
+
+
+class _Powers(torch.autograd.Function):
+    """The sums of the tokens and of their squares, with one pass back in place of five."""
+
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(tokens)
+        ctx.save_for_forward(tokens)
+        ctx.sequences = sequences
+        return segment_sum(tokens, sequences), segment_sum(tokens * tokens, sequences)
+
+    @staticmethod
+    def backward(ctx: Any, of_sums: Tensor, of_squares: Tensor) -> tuple[Tensor, None]:
+        return shifted(ctx.saved_tensors[0], ctx.sequences, of_sums, 2 * of_squares), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> tuple[Tensor, Tensor]:
+        squares = 2 * ctx.saved_tensors[0] * tangent
+        return segment_sum(tangent, ctx.sequences), segment_sum(squares, ctx.sequences)
 
 
 def _bags(sequences: Sequences) -> tuple[Tensor, Tensor | None]:

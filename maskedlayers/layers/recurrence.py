@@ -20,7 +20,7 @@ States = tuple[Tensor, ...]
 """`(h,)` or `(h, c)`, each (layers * directions, sequences, size)."""
 
 # Steps of padding, summed over the rows, that cost as much as starting another stretch.
-_STRETCH_COST = {"LSTM": 200, "GRU": 40, "RNN_TANH": 40}
+_STRETCH_COST = {"LSTM": 150, "GRU": 40, "RNN_TANH": 40}
 
 
 def recur(
@@ -140,8 +140,8 @@ class _Timetable:
             waste, previous = waste + more, ends[left - 1]
         self.stretches.append((previous - start, rows))
 
-        steps, rows_in = torch.tensor(self.stretches, device="cpu").T
-        self.sizes = rows_in.repeat_interleave(steps)
+        sizes = [rows for steps, rows in self.stretches for _ in range(steps)]
+        self.sizes = torch.tensor(sizes, device="cpu")
         self.order, self.rank = sequences.put(order), sequences.put(order.argsort())
         self._firsts = sequences.put(self.sizes.cumsum(0) - self.sizes)
         self._sequences = sequences
@@ -151,7 +151,7 @@ class _Timetable:
         sequences, steps = self._sequences, self._sequences.positions
         if backwards:
             steps = sequences.repeat(sequences.lengths) - 1 - steps
-        return self._firsts[steps] + sequences.repeat(self.rank)
+        return self._firsts.index_select(0, steps) + sequences.repeat(self.rank)
 
 
 def _packed(
@@ -159,7 +159,7 @@ def _packed(
 ) -> tuple[Tensor, States]:
     table = _Timetable(sequences, 0)
     slots, rows = table.slots(), table.stretches[0][1]
-    packed = PackedSequence(torch.empty_like(tokens).index_copy(0, slots, tokens), table.sizes)
+    packed = PackedSequence(torch.zeros_like(tokens).index_add_(0, slots, tokens), table.sizes)
     if not final:
         return _call(rnn, packed, None)[0].data.index_select(0, slots), states
     busy = table.order[:rows]
