@@ -28,7 +28,7 @@ PY
 echo 'import maskedlayers; reveal_type(maskedlayers.lengths_to_mask([1]))' > typed.py
 
 for source in dist/*.whl "git+file://$root"; do
-    venv/bin/pip install -q -c "$root/requirements-dev.txt" "$source" mypy torchinfo
+    venv/bin/pip install -q -c "$root/requirements-dev.txt" "$source" mypy numpy torchinfo
     venv/bin/python use.py "$root/README.md"
     venv/bin/mypy typed.py my_encoder.py | grep 'Revealed type is ".*Tensor"'
     venv/bin/pip uninstall -qy maskedlayers
