@@ -82,8 +82,8 @@ def segment_moments(
     if sequences.ragged and is_eager() and centred.requires_grad:
         sums, squares = _Powers.apply(centred, sequences)
     else:
-        sums, spare = segment_sum(centred, sequences), spend and is_readable(centred)
-        spare = spare and not torch.is_grad_enabled()
+        sums = segment_sum(centred, sequences)
+        spare = spend and is_readable(centred) and not torch.is_grad_enabled()
         squares = segment_sum(centred.mul_(centred) if spare else centred * centred, sequences)
     rest = mean(sums)
     return rough, centred, rest, torch.addcmul(mean(squares), rest, rest, value=-1).relu()
@@ -95,11 +95,9 @@ def shifted(
     """`tokens * scale + shift`, where each token meets the values of its own sequence."""
     if sequences.ragged and is_eager():
         out = _Repeat.apply(shift, sequences) if shift.requires_grad else sequences.repeat(shift)
-        return (
-            out.add_(tokens)
-            if scale is None
-            else out.addcmul_(tokens, _Repeat.apply(scale, sequences))
-        )
+        if scale is None:
+            return out.add_(tokens)
+        return out.addcmul_(tokens, _Repeat.apply(scale, sequences))
     rows = sequences.to_rows(tokens)
     return sequences.from_rows((rows if scale is None else rows * scale[:, None]) + shift[:, None])
 

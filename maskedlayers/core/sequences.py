@@ -62,8 +62,7 @@ class Sequences:
     def tolist(self) -> list[int]:
         """The lengths. Not for static sequences, nor while tracing."""
         if self._list is None:
-            full = self._lengths is None
-            self._list = [self.width] * self.count if full else self.lengths.tolist()
+            self._list = [self.width] * self.count if self.full else self.lengths.tolist()
         return self._list
 
     def read(self) -> "Sequences":

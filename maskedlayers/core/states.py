@@ -157,14 +157,10 @@ class Context(NamedTuple):
             "this context is not the one that the cache's past attended to. Use a new KVCache, or "
             "truncate the rows that change to 0. After cache.select(rows), pass context[rows]."
         )
-        reusable = old.result is not None and not torch.is_grad_enabled()
-        reusable = (
-            reusable and self.rows.shape == old.rows.shape and self.mask.shape == old.mask.shape
-        )
-        if has_values(now):
-            reusable = (
-                reusable and torch.equal(self.mask, old.mask) and torch.equal(self.rows, old.rows)
-            )
+        same_shape = self.rows.shape == old.rows.shape and self.mask.shape == old.mask.shape
+        reusable = same_shape and old.result is not None and not torch.is_grad_enabled()
+        if reusable and has_values(now):
+            reusable = torch.equal(self.mask, old.mask) and torch.equal(self.rows, old.rows)
         elif reusable:  # A graph cannot branch on values, so it allows no change at all.
             same, fresh = same & (self.mask == old.mask).all(1), None
         valid = same if fresh is None else same | fresh.to(same.device)

@@ -8,6 +8,7 @@ import torch
 
 from maskedlayers.core.batching import pad_batch
 from maskedlayers.core.cache import KVCache
+from maskedlayers.core.segments import widen
 from maskedlayers.generation.choosing import Editor, refuse_row
 from maskedlayers.generation.decoder import Decoder
 
@@ -53,7 +54,7 @@ def beam_search(
             editor.append(token, alive)
 
         so_far = torch.tensor([[beam.score] for beam in beams], device=logits.device)
-        scores = editor(logits.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(-1))
+        scores = editor(widen(logits).log_softmax(-1))
         scores = (scores + so_far).where(so_far > -math.inf, -math.inf).reshape(prompts, -1)
         # Enough candidates that `width` of them go on, however many end here.
         top = scores.topk(min((1 + max(len(ends), 1)) * width, scores.shape[1]))
