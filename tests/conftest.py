@@ -5,6 +5,7 @@ from maskedlayers.core import buckets, modes, segments
 from maskedlayers.layers import windows
 
 torch.set_num_threads(1)  # The tensors are tiny, and the tests run in parallel.
+collect_ignore_glob = ["released/[0-9]*/*"]  # Programs, which test_released.py runs.
 PATHS = ["small", "large", "static"]
 
 

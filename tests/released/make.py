@@ -1,7 +1,8 @@
-"""Writes a release's fixture. Run it with that release on the path, and never again for it.
+"""Writes a release's fixture. Run it once, with that release on the path, and never again for it.
 
 git worktree add --detach /tmp/release COMMIT
-PYTHONPATH=/tmp/release python tests/released/make.py tests/released/0.1.0.pt.xz
+cp tests/released/make.py /tmp/release/tests/released/
+PYTHONPATH=/tmp/release python tests/released/make.py tests/released/VERSION.pt.xz
 """
 
 import io
@@ -15,10 +16,11 @@ from torch import nn
 
 import maskedlayers as ml
 from maskedlayers.convert import from_transformers
-from maskedlayers.models import GPT, SequenceEncoder
+from maskedlayers.models import GPT, Seq2Seq, SequenceEncoder
 
 MASK = torch.tensor([[1, 1, 1, 1, 1], [0, 1, 0, 1, 1]], dtype=torch.bool)
 TOKENS = torch.tensor([[1, 2, 3, 4, 0], [0, 4, 0, 2, 1]])
+DOCUMENTS = torch.tensor([[1, 1, 2, 2, 2], [0, 1, 0, 1, 2]])
 
 
 def converted(kind, auto, **options):
@@ -27,12 +29,41 @@ def converted(kind, auto, **options):
     return from_transformers(auto.from_config(config))
 
 
+class Gate(ml.MaskedLayer):
+    """A user's layer, as the manual of 0.2.0 shows it."""
+
+    takes_layout = True
+
+    def __init__(self, dim):
+        super().__init__()
+        self.proj = nn.Linear(dim, dim)
+
+    def forward(self, x, mask=None):
+        layout = ml.as_layout(mask, x)
+        tokens = layout.pack(x)
+        return layout.unpack(tokens * self.proj(tokens).sigmoid())
+
+
+def streamer():
+    """Leaves every kind of state in a cache."""
+    attention = ml.CausalSelfAttention(4, 2, window=2, score_bias=ml.ALiBi(2), cached_length=4)
+    return ml.MaskedSequential(
+        ml.TokenEmbedding(5, 4),
+        ml.SinusoidalPositions(4),
+        ml.MaskedConv1d(4, 4, 2, padding="causal"),
+        ml.MaskedRNN(nn.LSTM(4, 4)),
+        ml.DecoderBlock(4, attention=attention),
+    )
+
+
 def models():
     """Between them they hold every class that a release can save."""
     attention = ml.CausalSelfAttention(
         4, 2, cached_length=4, num_kv_heads=1, window=2, rotary=ml.RotaryEmbedding(2)
     )
-    language = transformers.AutoModelForCausalLM
+    language, sizes = transformers.AutoModelForCausalLM, {"intermediate_size": 4}
+    rope = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 2.0, "low_freq_factor": 1.0}
+    rope |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 4}
     pools = (ml.MaskedMaxPool, ml.MaskedSumPool, ml.MaskedFirstPool, ml.MaskedLastPool)
     return {
         "gpt": GPT(5, 4, num_heads=2, num_layers=1, max_length=8),
@@ -56,6 +87,21 @@ def models():
         "gpt2": converted("gpt2", language, n_inner=4, bos_token_id=0, eos_token_id=0),
         "llama": converted("llama", language, intermediate_size=4, tie_word_embeddings=False),
         "bert": converted("bert", transformers.AutoModel, intermediate_size=4),
+        "streamer": streamer(),
+        "windows": ml.MaskedSequential(
+            ml.TokenEmbedding(5, 4),
+            Gate(4),
+            ml.SelfAttention(4, 2, scale=1.0, score_bias=ml.RelativePositionBias(2)),
+            ml.Sequencewise(nn.Conv1d(4, 4, 3, padding=1), channels_first=True),
+            ml.MaskedBatchNorm(4, sync=True),
+            ml.MaskedAvgPool1d(2, 1, 1),
+            ml.MaskedMaxPool1d(2),
+        ),
+        "seq2seq": Seq2Seq(5, 4, num_heads=2, num_layers=1, max_length=8),
+        "llama3": converted("llama", language, rope_parameters=rope, **sizes),
+        "t5": converted("t5", transformers.AutoModelForSeq2SeqLM, d_kv=2, d_ff=4),
+        "classifier": converted("bert", transformers.AutoModelForSequenceClassification, **sizes),
+        "tagger": converted("bert", transformers.AutoModelForTokenClassification, **sizes),
     }
 
 
@@ -64,10 +110,14 @@ def output(model):
     if isinstance(model, ml.CrossAttention):
         x = torch.stack([TOKENS, TOKENS.flip(1)], -1).float()
         return model.eval()(x, MASK, context=x, context_mask=MASK.flip(0))
-    return model.eval()(TOKENS, MASK)
+    return model.eval()(TOKENS, MASK, **context(model))
 
 
-if __name__ == "__main__":
+def context(model):
+    return {"context": TOKENS, "context_mask": MASK.flip(0)} if isinstance(model, Seq2Seq) else {}
+
+
+def main():
     torch.manual_seed(0)
     saved = {}
     for name, model in models().items():
@@ -83,5 +133,25 @@ if __name__ == "__main__":
     with torch.no_grad():
         holder.gpt(TOKENS[:, :3], MASK[:, :3], cache=holder.cache)
 
-    torch.save({"models": saved, "holder": holder}, file := io.BytesIO())
+    # Each cache has seen the first three slots, and the long one has forgotten most of its past.
+    caches = {name: ml.KVCache() for name in ("streamer", "seq2seq", "t5", "llama3")}
+    long = ml.KVCache(forget=True)
+    with torch.no_grad():
+        for name, cache in caches.items():
+            model = saved[name]["model"]
+            model(TOKENS[:, :3], MASK[:, :3], cache=cache, **context(model))
+        for _ in range(10):
+            saved["streamer"]["model"](TOKENS, MASK, cache=long)
+
+    layouts = [ml.Layout(MASK), ml.Layout(MASK | True), ml.Layout(MASK, documents=DOCUMENTS)]
+    names = {name: getattr(ml, name) for name in ml.__all__ if name != "functional"}
+    names |= {name: getattr(ml.functional, name) for name in ml.functional.__all__}
+    rest = {"holder": holder, "caches": caches, "long": long, "layouts": layouts, "names": names}
+    torch.save({"models": saved, **rest}, file := io.BytesIO())
     Path(sys.argv[1]).write_bytes(lzma.compress(file.getvalue()))
+
+
+if __name__ == "__main__":
+    from tests.released import make  # So that a pickle finds `Gate` under this module's own name.
+
+    make.main()

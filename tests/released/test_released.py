@@ -2,6 +2,7 @@
 
 import io
 import lzma
+import runpy
 from pathlib import Path
 
 import pytest
@@ -9,14 +10,24 @@ import torch
 
 import maskedlayers as ml
 from tests.cases import close
-from tests.released.make import MASK, TOKENS, models, output
+from tests.released.make import DOCUMENTS, MASK, TOKENS, context, models, output
 
-FILES = sorted(Path(__file__).parent.glob("*.pt.xz"))
+HERE = Path(__file__).parent
+FILES = sorted(HERE.glob("*.pt.xz"))
+
+
+def load(file):
+    return torch.load(io.BytesIO(lzma.decompress(file.read_bytes())), weights_only=False)
 
 
 @pytest.fixture(params=FILES, ids=lambda file: file.name)
 def saved(request):
-    return torch.load(io.BytesIO(lzma.decompress(request.param.read_bytes())), weights_only=False)
+    return load(request.param)
+
+
+@pytest.fixture(params=FILES[1:], ids=lambda file: file.name)
+def since_layouts(request):
+    return load(request.param)
 
 
 def test_a_state_dict_loads_and_gives_the_same_outputs(saved, path):
@@ -48,3 +59,57 @@ def test_a_pickled_model_keeps_its_cache_and_our_functions(saved):
     assert holder.functions == [ml.zero_padding, ml.as_mask, ml.generate, ml.functional.masked_mean]
     rest = holder.gpt(TOKENS[:, 3:], MASK[:, 3:], cache=holder.cache)
     close(rest, saved["models"]["gpt"]["output"][:, 3:], 1e-5)
+
+
+@pytest.mark.parametrize("name", ["streamer", "seq2seq", "t5", "llama3"])
+@torch.no_grad()
+def test_a_pickled_cache_goes_on_where_it_stopped(since_layouts, name):
+    saved, cache = since_layouts["models"][name], since_layouts["caches"][name]
+    cache.select([0, 1])
+    rest = saved["model"](TOKENS[:, 3:], MASK[:, 3:], cache=cache, **context(saved["model"]))
+    close(rest, saved["output"][:, 3:], 1e-5)
+    assert cache.lengths.tolist() == [5, 3]
+
+
+@torch.no_grad()
+def test_a_pickled_cache_that_has_forgotten_goes_on(since_layouts):
+    model = since_layouts["models"]["streamer"]["model"]
+    whole = model(TOKENS.repeat(1, 11), MASK.repeat(1, 11))
+    close(model(TOKENS, MASK, cache=since_layouts["long"]), whole[:, -5:], 1e-5)
+
+
+def test_a_pickled_layout_is_a_new_one(since_layouts):
+    model = since_layouts["models"]["windows"]["model"]
+    new = [ml.Layout(MASK), ml.Layout(MASK | True), ml.Layout(MASK, documents=DOCUMENTS)]
+    for layouts in zip(since_layouts["layouts"], new, strict=True):
+        close(*((model(TOKENS, each), each.mask, each.lengths) for each in layouts), 0)
+        assert layouts[0].to("meta").pack(TOKENS.to("meta")).shape == (layouts[1].mask.sum(),)
+
+
+def test_every_public_name_unpickles_as_itself(since_layouts):
+    for name, each in since_layouts["names"].items():
+        assert each is getattr(ml, name, None) or each is getattr(ml.functional, name)
+
+
+@pytest.mark.parametrize("file", sorted(HERE.glob("*/programs/*.py")), ids=lambda file: file.stem)
+def test_the_programs_of_a_released_manual_still_run(file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "torch" in runpy.run_path(str(file))  # They hold assertions of their own.
+
+
+@pytest.mark.parametrize("name", ["encoder", "gpt", "seq2seq"])
+@pytest.mark.parametrize("packed", [False, True])
+def test_an_unedited_copy_of_a_released_model_file_equals_our_model(name, packed, path):
+    ours = load(HERE / "0.2.0.pt.xz")["models"][name]["model"]
+    kind = runpy.run_path(str(HERE / f"0.2.0/models/{name}.py"))[type(ours).__name__]
+    copied = kind(5, 4, num_heads=2, num_layers=1, max_length=8).eval()
+    copied.load_state_dict(ours.state_dict())
+    mask = ml.Layout(MASK, documents=DOCUMENTS) if packed else MASK
+    inputs = {"context": TOKENS, "context_mask": mask} if name == "seq2seq" else {}
+    for run in (copied, ml.MaskedSequential(copied)):
+        close(run(TOKENS, mask, **inputs), ours(TOKENS, mask, **inputs), 1e-5)
+    if name == "gpt":
+        close(*(model(TOKENS, mask, target_mask=TOKENS > 1) for model in (copied, ours)), 1e-5)
+    if name != "encoder" and not packed:
+        options = {"max_new_tokens": 3, **inputs}
+        close(*(ml.generate(model, TOKENS, MASK, **options) for model in (copied, ours)), 0)
