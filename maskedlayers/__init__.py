@@ -1,10 +1,10 @@
 """PyTorch layers in which a padded batch behaves exactly like its sequences run one at a time."""
 
 from maskedlayers import functional, migrations
-from maskedlayers.core.batching import pack_batch, pad_batch
-from maskedlayers.core.cache import KVCache
-from maskedlayers.core.layout import Layout, as_layout
-from maskedlayers.core.masks import (
+from maskedlayers.calling.base import MaskedLayer, MaskedPool
+from maskedlayers.core.batch.collating import pack_batch, pad_batch
+from maskedlayers.core.batch.layout import Layout, as_layout
+from maskedlayers.core.batch.masks import (
     as_mask,
     causal_mask,
     lengths_to_mask,
@@ -12,9 +12,9 @@ from maskedlayers.core.masks import (
     token_positions,
     zero_padding,
 )
+from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.generation import generate, stream
 from maskedlayers.layers.attention import CausalSelfAttention, SelfAttention
-from maskedlayers.layers.base import MaskedLayer, MaskedPool
 from maskedlayers.layers.biases import ALiBi, RelativePositionBias
 from maskedlayers.layers.blocks import DecoderBlock, EncoderBlock
 from maskedlayers.layers.containers import MaskedSequential, Residual

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from maskedlayers.core import batching, masks
-from maskedlayers.core.cache import KVCache, Past
-from maskedlayers.core.layout import as_layout
-from maskedlayers.core.states import Keys
+from maskedlayers.calling import base
+from maskedlayers.core.batch import collating, layout, masks, sequences
+from maskedlayers.core.batch.layout import as_layout
+from maskedlayers.core.cache import states
+from maskedlayers.core.cache.kv_cache import KVCache, Past
+from maskedlayers.core.cache.states import Keys
 from maskedlayers.layers.cross_attention import CrossAttention
 
 
@@ -32,22 +34,24 @@ class _OldCache(KVCache):
             self._pasts[layer], self._device = Past(mask.sum(1).cpu(), keys, 1), mask.device
 
 
+# Each module that a release had, and the names that it held.
 _MOVED: dict[str, dict[str, Any]] = {
-    "maskedlayers.cache": {"KVCache": _OldCache, "_Entry": _Entry},
-    "maskedlayers.layers.attention": {"CrossAttention": CrossAttention},
-    "maskedlayers.layout": {"zero_padding": masks.zero_padding},
-    "maskedlayers.masks": {
-        "as_mask": masks.as_mask,
-        "causal_mask": masks.causal_mask,
-        "lengths_to_mask": masks.lengths_to_mask,
-        "pad_batch": batching.pad_batch,
-        "pairwise_mask": masks.pairwise_mask,
-        "token_positions": masks.token_positions,
-    },
+    "cache": {"KVCache": _OldCache, "_Entry": _Entry},
+    "core.batching": vars(collating),
+    "core.cache": {"KVCache": KVCache, "Past": Past},
+    "core.layout": vars(layout),
+    "core.masks": vars(masks),
+    "core.sequences": vars(sequences),
+    "core.states": vars(states),
+    "layers.attention": {"CrossAttention": CrossAttention},
+    "layers.base": vars(base),
+    "layout": vars(masks),
+    "masks": vars(masks) | vars(collating),
 }
 
 
 def install() -> None:
     """Put each moved name where an old pickle looks for it."""
     for path, names in _MOVED.items():
-        vars(sys.modules.setdefault(path, ModuleType(path))).update(names)
+        module = sys.modules.setdefault(f"maskedlayers.{path}", ModuleType(f"maskedlayers.{path}"))
+        vars(module).update(names | vars(module))

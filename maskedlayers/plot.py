@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from maskedlayers.core.batch.layout import Layout
+from maskedlayers.core.batch.masks import pairwise_mask
 from maskedlayers.core.checks import as_bool, describe
-from maskedlayers.core.layout import Layout
-from maskedlayers.core.masks import pairwise_mask
 from maskedlayers.layers.attention import Attention
 
 if TYPE_CHECKING:

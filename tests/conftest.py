@@ -1,7 +1,9 @@
 import pytest
 import torch
 
-from maskedlayers.core import buckets, modes, segments
+from maskedlayers.core import modes
+from maskedlayers.core.attention import buckets
+from maskedlayers.core.batch import reductions
 from maskedlayers.layers import windows
 
 torch.set_num_threads(1)  # The tensors are tiny, and the tests run in parallel.
@@ -18,8 +20,8 @@ def force(path, patch):
     """Run tiny inputs as they are, as large ones run, or as accelerators and exporters do."""
     if path == "large":
         patch.setitem(buckets.CALL_COST, "cpu", 0)
-        patch.setattr(segments, "_LONG", 0)
-        patch.setattr(segments, "_MAX_BAG", 2)
+        patch.setattr(reductions, "_LONG", 0)
+        patch.setattr(reductions, "_MAX_BAG", 2)
         patch.setattr(windows, "_MIN_ELEMENTS", 0)
     elif path == "static":
         patch.setattr(modes, "READS_THE_CPU", False)

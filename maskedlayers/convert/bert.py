@@ -22,8 +22,8 @@ from maskedlayers import (
 )
 from maskedlayers.convert import parts
 from maskedlayers.convert.weights import Weights
+from maskedlayers.core.batch.layout import Mask
 from maskedlayers.core.checks import check_ids, describe
-from maskedlayers.core.layout import Mask
 from maskedlayers.models import SequenceEncoder
 
 

@@ -19,9 +19,9 @@ from maskedlayers import (
     SelfAttention,
     causal_mask,
 )
+from maskedlayers.calling.parts import is_per_token
 from maskedlayers.convert.proof import prove
 from maskedlayers.convert.weights import Weights
-from maskedlayers.layers.routing import is_per_token
 
 _ACTIVATIONS = {F.relu: nn.ReLU, torch.relu: nn.ReLU, F.gelu: nn.GELU, F.silu: nn.SiLU}
 _LAYERS: dict[type, type] = {

@@ -1,1 +1,1 @@
-"""What the layers stand on: checks, modes, masks, the layout, the attention kernel, the cache."""
+"""What the layers stand on: the batch, attention and the cache."""

@@ -9,6 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from maskedlayers.core.batch.layout import Layout, Mask, as_layout
+from maskedlayers.core.batch.masks import as_mask, layout_of
+from maskedlayers.core.batch.reductions import widen
 from maskedlayers.core.checks import (
     check_batch,
     check_features,
@@ -17,9 +20,6 @@ from maskedlayers.core.checks import (
     check_values,
     describe,
 )
-from maskedlayers.core.layout import Layout, Mask, as_layout
-from maskedlayers.core.masks import as_mask, layout_of
-from maskedlayers.core.segments import widen
 
 Reduction = Literal["mean", "sum", "none"]
 

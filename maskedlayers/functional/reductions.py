@@ -3,11 +3,9 @@
 import torch
 from torch import Tensor
 
-from maskedlayers.core.checks import as_bool, check_features, check_mask
-from maskedlayers.core.layout import Layout, Mask, as_layout
-from maskedlayers.core.modes import is_eager, is_readable
-from maskedlayers.core.scoring import safe_softmax
-from maskedlayers.core.segments import (
+from maskedlayers.core.attention.scoring import safe_softmax
+from maskedlayers.core.batch.layout import Layout, Mask, as_layout
+from maskedlayers.core.batch.reductions import (
     amax,
     bag_sum,
     counts,
@@ -17,7 +15,9 @@ from maskedlayers.core.segments import (
     segment_sum,
     widen,
 )
-from maskedlayers.core.sequences import keep
+from maskedlayers.core.batch.sequences import keep
+from maskedlayers.core.checks import as_bool, check_features, check_mask
+from maskedlayers.core.modes import is_eager, is_readable
 
 
 def masked_sum(x: Tensor, mask: Mask = None) -> Tensor:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from maskedlayers.core.batching import pad_batch
-from maskedlayers.core.cache import KVCache
-from maskedlayers.core.segments import widen
+from maskedlayers.core.batch.collating import pad_batch
+from maskedlayers.core.batch.reductions import widen
+from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.generation.choosing import Editor, refuse_row
 from maskedlayers.generation.decoder import Decoder
 

@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from maskedlayers.core.cache import KVCache
+from maskedlayers.calling.base import MaskedLayer
+from maskedlayers.calling.parts import unwrap
+from maskedlayers.core.batch.layout import Layout, Mask
+from maskedlayers.core.batch.masks import as_mask
+from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_batch, describe
-from maskedlayers.core.layout import Layout, Mask
-from maskedlayers.core.masks import as_mask
 from maskedlayers.core.modes import is_hooked
 from maskedlayers.functional import masked_last
 from maskedlayers.generation.probe import is_trusted, probe
-from maskedlayers.layers.base import MaskedLayer
-from maskedlayers.layers.routing import unwrap
 
 
 class Decoder:

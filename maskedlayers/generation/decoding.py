@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from maskedlayers.core.batching import pad_batch
-from maskedlayers.core.cache import KVCache
+from maskedlayers.core.batch.collating import pad_batch
+from maskedlayers.core.batch.layout import Mask
+from maskedlayers.core.batch.masks import as_mask
+from maskedlayers.core.cache.kv_cache import KVCache
+from maskedlayers.core.cache.ledger import Undo
 from maskedlayers.core.checks import check_sizes, check_tokens, describe
-from maskedlayers.core.layout import Mask
-from maskedlayers.core.masks import as_mask
-from maskedlayers.core.steps import Undo
 from maskedlayers.generation.beams import beam_search
 from maskedlayers.generation.choosing import EditLogits, Editor, Generators, Sampler, refuse_row
 from maskedlayers.generation.decoder import Decoder, evaluating

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from maskedlayers.core.cache import KVCache
-from maskedlayers.core.masks import lengths_to_mask
-from maskedlayers.layers.routing import takes_context, unwrap
+from maskedlayers.calling.parts import takes_context, unwrap
+from maskedlayers.core.batch.masks import lengths_to_mask
+from maskedlayers.core.cache.kv_cache import KVCache
 
 # These packages' modules refuse a cache that they cannot honour.
 _TRUSTED = ("maskedlayers.", "torch.", "peft.")

@@ -6,14 +6,14 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from maskedlayers.core.cache import KVCache
+from maskedlayers.calling.base import MaskedLayer
+from maskedlayers.core.attention.kernel import attend, attend_with_past
+from maskedlayers.core.attention.scoring import ScoreBias, Scoring, attention_weights
+from maskedlayers.core.batch.layout import Layout, Mask, as_layout
+from maskedlayers.core.batch.masks import causal_mask
+from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_features, check_sizes
-from maskedlayers.core.kernel import attend, attend_with_past
-from maskedlayers.core.layout import Layout, Mask, as_layout
 from maskedlayers.core.linear import apply_linear
-from maskedlayers.core.masks import causal_mask
-from maskedlayers.core.scoring import ScoreBias, Scoring, attention_weights
-from maskedlayers.layers.base import MaskedLayer
 
 
 class Attention(MaskedLayer):

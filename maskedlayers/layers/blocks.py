@@ -5,12 +5,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from maskedlayers.core.cache import KVCache
-from maskedlayers.core.checks import check_features
-from maskedlayers.core.layout import Layout, Mask, as_layout, repack
-from maskedlayers.layers.attention import CausalSelfAttention, SelfAttention
-from maskedlayers.layers.base import MaskedLayer
-from maskedlayers.layers.routing import (
+from maskedlayers.calling.base import MaskedLayer
+from maskedlayers.calling.parts import (
     add_branch,
     check_context,
     check_layer,
@@ -18,6 +14,10 @@ from maskedlayers.layers.routing import (
     run,
     takes_context,
 )
+from maskedlayers.core.batch.layout import Layout, Mask, as_layout, repack
+from maskedlayers.core.cache.kv_cache import KVCache
+from maskedlayers.core.checks import check_features
+from maskedlayers.layers.attention import CausalSelfAttention, SelfAttention
 from maskedlayers.layers.tokenwise import FeedForward
 
 

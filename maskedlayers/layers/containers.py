@@ -6,11 +6,8 @@ from typing import Any, ClassVar, Self
 
 from torch import Tensor, nn
 
-from maskedlayers.core.cache import KVCache
-from maskedlayers.core.checks import check_features
-from maskedlayers.core.layout import Layout, Mask, as_layout, repack
-from maskedlayers.layers.base import MaskedLayer
-from maskedlayers.layers.routing import (
+from maskedlayers.calling.base import MaskedLayer
+from maskedlayers.calling.parts import (
     add_branch,
     check_context,
     check_layer,
@@ -19,6 +16,9 @@ from maskedlayers.layers.routing import (
     run,
     takes_context,
 )
+from maskedlayers.core.batch.layout import Layout, Mask, as_layout, repack
+from maskedlayers.core.cache.kv_cache import KVCache
+from maskedlayers.core.checks import check_features
 
 
 class MaskedSequential(MaskedLayer, nn.Sequential):

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from maskedlayers.core.cache import KVCache
+from maskedlayers.core.batch.layout import Layout, Mask, as_layout
+from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_features, check_sizes
-from maskedlayers.core.layout import Layout, Mask, as_layout
 from maskedlayers.layers.windows import SlidingWindow, single
 
 

@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
-from maskedlayers.core.cache import KVCache
+from maskedlayers.core.attention.kernel import attend_rows
+from maskedlayers.core.attention.scoring import ScoreBias, Scoring, attention_weights, last_position
+from maskedlayers.core.batch.layout import Layout, Mask, as_layout
+from maskedlayers.core.batch.sequences import keep
+from maskedlayers.core.cache.kv_cache import KVCache
+from maskedlayers.core.cache.states import grown
 from maskedlayers.core.checks import check_features
-from maskedlayers.core.kernel import attend_rows
-from maskedlayers.core.layout import Layout, Mask, as_layout
-from maskedlayers.core.scoring import ScoreBias, Scoring, attention_weights, last_position
-from maskedlayers.core.sequences import keep
-from maskedlayers.core.states import grown
 from maskedlayers.layers.attention import Attention
 
 

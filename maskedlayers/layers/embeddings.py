@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from maskedlayers.core.cache import KVCache
+from maskedlayers.calling.base import MaskedLayer
+from maskedlayers.core.batch.layout import Mask, as_layout
+from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_features, check_ids, check_sizes, check_tokens
-from maskedlayers.core.layout import Mask, as_layout
 from maskedlayers.core.linear import linear
-from maskedlayers.layers.base import MaskedLayer
 
 
 class Table(MaskedLayer, nn.Embedding):

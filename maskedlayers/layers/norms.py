@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from maskedlayers.core.cache import KVCache
+from maskedlayers.calling.base import MaskedLayer
+from maskedlayers.core.batch.layout import Mask, as_layout
+from maskedlayers.core.batch.reductions import segment_moments, shifted, widen
+from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_features
-from maskedlayers.core.layout import Mask, as_layout
-from maskedlayers.core.segments import segment_moments, shifted, widen
-from maskedlayers.layers.base import MaskedLayer
 
 
 class MaskedBatchNorm(MaskedLayer, nn.BatchNorm1d):

@@ -3,10 +3,10 @@
 from torch import Tensor, nn
 
 from maskedlayers import functional
+from maskedlayers.calling.base import MaskedPool
+from maskedlayers.core.batch.layout import Mask, as_layout
+from maskedlayers.core.batch.reductions import widen
 from maskedlayers.core.checks import check_features, check_sizes
-from maskedlayers.core.layout import Mask, as_layout
-from maskedlayers.core.segments import widen
-from maskedlayers.layers.base import MaskedPool
 
 
 class MaskedMeanPool(MaskedPool):

@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from maskedlayers.core.cache import KVCache
+from maskedlayers.calling.base import MaskedLayer
+from maskedlayers.core.batch.layout import Layout, Mask, as_layout
+from maskedlayers.core.cache.kv_cache import KVCache
+from maskedlayers.core.cache.states import grown
 from maskedlayers.core.checks import check_features, check_sizes, check_values
-from maskedlayers.core.layout import Layout, Mask, as_layout
 from maskedlayers.core.modes import has_values, is_eager, is_readable
-from maskedlayers.core.states import grown
-from maskedlayers.layers.base import MaskedLayer
 from maskedlayers.layers.embeddings import Table
 
 

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from maskedlayers.core.batch.sequences import Sequences
 from maskedlayers.core.modes import is_exported, is_hooked
-from maskedlayers.core.sequences import Sequences
 from maskedlayers.layers.onnx_rnn import onnx_rnn
 
 States = tuple[Tensor, ...]

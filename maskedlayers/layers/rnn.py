@@ -5,11 +5,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from maskedlayers.core.cache import KVCache
+from maskedlayers.calling.base import MaskedLayer
+from maskedlayers.core.batch.layout import Layout, Mask, as_layout
+from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_features, describe
-from maskedlayers.core.layout import Layout, Mask, as_layout
 from maskedlayers.core.modes import uncompiled
-from maskedlayers.layers.base import MaskedLayer
 from maskedlayers.layers.recurrence import States, recur
 
 

@@ -6,12 +6,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from maskedlayers.core.buckets import equal_groups
+from maskedlayers.calling.base import MaskedLayer
+from maskedlayers.core.attention.buckets import equal_groups
+from maskedlayers.core.batch.layout import Layout, Mask, as_layout
+from maskedlayers.core.batch.sequences import Sequences, ordinary
 from maskedlayers.core.checks import check_features, describe
-from maskedlayers.core.layout import Layout, Mask, as_layout
 from maskedlayers.core.modes import has_values, is_exported, uncompiled
-from maskedlayers.core.sequences import Sequences, ordinary
-from maskedlayers.layers.base import MaskedLayer
 
 
 class Sequencewise(MaskedLayer):

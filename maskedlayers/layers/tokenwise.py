@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from maskedlayers.core.cache import KVCache
+from maskedlayers.calling.base import MaskedLayer
+from maskedlayers.calling.parts import is_idle, refuse_mixing
+from maskedlayers.core.batch.layout import Mask, as_layout
+from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_features, check_sizes, check_tokens, describe
-from maskedlayers.core.layout import Mask, as_layout
 from maskedlayers.core.linear import apply_linear
-from maskedlayers.layers.base import MaskedLayer
-from maskedlayers.layers.routing import is_idle, refuse_mixing
 
 
 class PerToken(MaskedLayer):

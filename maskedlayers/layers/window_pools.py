@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from maskedlayers.core.batch.layout import Mask, as_layout
 from maskedlayers.core.checks import check_features, check_sizes
-from maskedlayers.core.layout import Mask, as_layout
 from maskedlayers.layers.windows import SlidingWindow, single
 
 Size = int | tuple[int]

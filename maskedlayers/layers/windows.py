@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from maskedlayers.core.layout import Layout
+from maskedlayers.calling.base import MaskedLayer
+from maskedlayers.core.batch.layout import Layout
+from maskedlayers.core.batch.sequences import Sequences
 from maskedlayers.core.modes import is_eager, is_exported, is_traced
-from maskedlayers.core.sequences import Sequences
-from maskedlayers.layers.base import MaskedLayer
 
 # With fewer elements in a row, cutting the sequences apart costs more than their padding.
 _MIN_ELEMENTS = 1024

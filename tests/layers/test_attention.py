@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import maskedlayers as ml
-from maskedlayers.core import kernel
+from maskedlayers.core.attention import kernel
 from tests.cases import MASKS, close, masks, poison, results
 
 HOLES = MASKS["holes"]

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import maskedlayers as ml
-from maskedlayers.core import kernel
+from maskedlayers.core.attention import kernel
 from maskedlayers.plot import record_attention
 from tests.cases import CASES, DOCUMENTS, MASKS, close, poison, results
 

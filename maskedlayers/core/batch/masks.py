@@ -6,10 +6,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from maskedlayers.core.batch.layout import Layout, Mask, as_layout
+from maskedlayers.core.batch.sequences import keep
 from maskedlayers.core.checks import check_batch, check_mask, check_sizes, check_values, describe
-from maskedlayers.core.layout import Layout, Mask, as_layout
 from maskedlayers.core.modes import is_readable, is_traced
-from maskedlayers.core.sequences import keep
 
 Side = Literal["right", "left"]
 

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from maskedlayers.core.batch.sequences import Sequences, keep
 from maskedlayers.core.checks import check_values
 from maskedlayers.core.modes import has_values, is_eager, is_readable, is_traced
-from maskedlayers.core.sequences import Sequences, keep
 
 Stamp = tuple[Tensor, Any, int, bool] | None
 

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._library.fake_impl import allocate_size
 
+from maskedlayers.core.batch.sequences import Sequences, flatten, keep, with_stand_ins
 from maskedlayers.core.checks import check_batch, check_fit, check_mask, check_tokens
 from maskedlayers.core.modes import can_skip, eager_operator, has_values, is_eager, is_traced
-from maskedlayers.core.sequences import Sequences, flatten, keep, with_stand_ins
 
 
 class Layout:

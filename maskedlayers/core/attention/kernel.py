@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maskedlayers.core.buckets import Buckets, attention_groups
+from maskedlayers.core.attention.buckets import Buckets, attention_groups
+from maskedlayers.core.attention.scoring import Scoring, Span, last_position
+from maskedlayers.core.batch.sequences import Sequences
+from maskedlayers.core.cache.states import Keys, grown
 from maskedlayers.core.modes import eager_operator, is_readable, is_traced
-from maskedlayers.core.scoring import Scoring, Span, last_position
-from maskedlayers.core.sequences import Sequences
-from maskedlayers.core.states import Keys, grown
 
 # Narrow windows are computed in blocks of this many queries, so that each call is worth making.
 MIN_BLOCK = 128

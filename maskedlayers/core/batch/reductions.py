@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from maskedlayers.core.layout import Layout
+from maskedlayers.core.batch.layout import Layout
+from maskedlayers.core.batch.sequences import Sequences
 from maskedlayers.core.modes import is_eager, is_readable
-from maskedlayers.core.sequences import Sequences
 
 # embedding_bag adds one token after another, so its rounding error grows with the size of a bag.
 _MAX_BAG = 256

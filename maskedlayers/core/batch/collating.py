@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from maskedlayers.core.batch.layout import Layout
+from maskedlayers.core.batch.masks import Side, lengths_to_mask, padding_mask
 from maskedlayers.core.checks import check_sizes, describe
-from maskedlayers.core.layout import Layout
-from maskedlayers.core.masks import Side, lengths_to_mask, padding_mask
 
 
 def pad_batch(

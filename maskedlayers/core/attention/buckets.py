@@ -6,7 +6,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from maskedlayers.core.sequences import Sequences
+from maskedlayers.core.batch.sequences import Sequences
 
 # The multiply-adds that fit in the time of one more call. Up to that much padding is worth it.
 CALL_COST = {"cpu": 1_000_000}

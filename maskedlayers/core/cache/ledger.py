@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from maskedlayers.core.states import Keys
+from maskedlayers.core.cache.states import Keys
 
 if TYPE_CHECKING:
-    from maskedlayers.core.cache import KVCache
+    from maskedlayers.core.cache.kv_cache import KVCache
 
 
 class Undo:

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from maskedlayers.core.cache import KVCache
+from maskedlayers.calling.base import MaskedLayer
+from maskedlayers.calling.rules import check_output, output_layout
+from maskedlayers.core.batch.layout import Layout, as_layout, repack
+from maskedlayers.core.batch.sequences import with_stand_ins
+from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_features, check_values, describe
-from maskedlayers.core.layout import Layout, as_layout, repack
 from maskedlayers.core.modes import is_hooked
-from maskedlayers.core.sequences import with_stand_ins
-from maskedlayers.layers.adapter import check_output, output_layout
-from maskedlayers.layers.base import MaskedLayer
 
 # Matched by `forward`, so that a subclass counts only if it computes the same thing.
 _PER_TOKEN = tuple(

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from einops import einsum
 from torch import Tensor
 
+from maskedlayers.core.batch.layout import Layout
 from maskedlayers.core.checks import describe
-from maskedlayers.core.layout import Layout
 from maskedlayers.core.modes import is_eager
 
 ScoreBias = Callable[[Tensor, Tensor], Tensor]

@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-from maskedlayers.core.cache import KVCache
+from maskedlayers.calling.rules import call_layer, method_for_layouts, output_mask_for_layouts
+from maskedlayers.core.batch.layout import Layout
+from maskedlayers.core.batch.masks import layout_of
+from maskedlayers.core.cache.kv_cache import KVCache
+from maskedlayers.core.cache.ledger import Step
 from maskedlayers.core.checks import describe
-from maskedlayers.core.layout import Layout
-from maskedlayers.core.masks import layout_of
-from maskedlayers.core.steps import Step
-from maskedlayers.layers.adapter import call_layer, method_for_layouts, output_mask_for_layouts
 
 
 class MaskedLayer(nn.Module):

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
 
+from maskedlayers.core.batch.layout import Layout, Mask, as_layout
+from maskedlayers.core.batch.masks import layout_of
+from maskedlayers.core.batch.sequences import Sequences
+from maskedlayers.core.cache.ledger import Step
+from maskedlayers.core.cache.states import Context, Keys, State, Summary, grown, stamp
 from maskedlayers.core.checks import check_tokens, describe
-from maskedlayers.core.layout import Layout, Mask, as_layout
-from maskedlayers.core.masks import layout_of
 from maskedlayers.core.modes import is_readable, is_traced
-from maskedlayers.core.sequences import Sequences
-from maskedlayers.core.states import Context, Keys, State, Summary, grown, stamp
-from maskedlayers.core.steps import Step
 
 T = TypeVar("T")
 

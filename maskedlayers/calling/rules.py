@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from maskedlayers.core.cache import KVCache
+from maskedlayers.core.batch.layout import Layout, as_layout, mask_for_hooks, repack
+from maskedlayers.core.batch.masks import layout_of
+from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_mask, describe
-from maskedlayers.core.layout import Layout, as_layout, mask_for_hooks, repack
-from maskedlayers.core.masks import layout_of
 from maskedlayers.core.modes import is_hooked
 
 if TYPE_CHECKING:
-    from maskedlayers.layers.base import MaskedLayer
+    from maskedlayers.calling.base import MaskedLayer
 
 
 def output_layout(layer: MaskedLayer, layout: Layout, cache: KVCache | None) -> Layout:

@@ -1,0 +1,1 @@
+"""The attention kernel, its buckets, and which keys a query sees."""

@@ -1,0 +1,1 @@
+"""Where the real tokens of a batch are: masks, layouts, and sums over sequences."""

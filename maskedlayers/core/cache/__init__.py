@@ -1,0 +1,1 @@
+"""What causal layers remember between the chunks of a sequence."""
