@@ -1,40 +1,28 @@
-"""BERT, as a `SequenceEncoder` with token types, and its classifiers."""
+"""The modules that BERT and its kin become: an encoder with token types, and a classifier."""
 
-from collections import OrderedDict
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from maskedlayers import (
-    EncoderBlock,
-    FeedForward,
-    LearnedPositions,
-    MaskedFirstPool,
-    MaskedLayer,
-    MaskedSequential,
-    SelfAttention,
-    TokenEmbedding,
-    as_layout,
-)
-from maskedlayers.convert import parts
-from maskedlayers.convert.weights import Weights
+from maskedlayers import MaskedLayer, MaskedSequential, TokenEmbedding, as_layout
 from maskedlayers.core.batch.layout import Mask
 from maskedlayers.core.checks import check_ids, describe
 from maskedlayers.models import SequenceEncoder
 
 
 class TypedEmbedding(TokenEmbedding):
-    """A `TokenEmbedding` that adds a vector for each token's type, which defaults to 0."""
+    """A `TokenEmbedding` that adds a vector for each token's type, which defaults to 0.
+
+    With `num_types=0` it adds nothing, and refuses types.
+    """
 
     takes_layout = True
 
     def __init__(self, vocab_size: int, dim: int, num_types: int) -> None:
         super().__init__(vocab_size, dim, std=0.02)
-        self.types = nn.Parameter(torch.zeros(num_types, dim))
+        self.types = nn.Parameter(torch.zeros(num_types, dim)) if num_types else None
 
     def reset_parameters(self) -> None:
         for matrix in self.parameters():
@@ -45,6 +33,10 @@ class TypedEmbedding(TokenEmbedding):
     ) -> Tensor:
         layout = as_layout(mask, tokens)
         words = super().forward(tokens, layout)
+        if self.types is None:
+            if token_types is not None:
+                raise ValueError("this model has no token types, so leave token_types out")
+            return words
         if token_types is None:
             token_types = torch.zeros_like(tokens)
         _check_types(token_types, tokens)
@@ -75,7 +67,8 @@ class Bert(SequenceEncoder):
         limit = layers[0].max_length
         super().__init__(*embedding.weight.shape, num_heads=1, num_layers=0, max_length=limit)
         self.embedding, self.layers = embedding, layers
-        self.register_load_state_dict_pre_hook(_unfold_first_type)
+        if embedding.types is not None:
+            self.register_load_state_dict_pre_hook(_unfold_first_type)
 
     def encode(
         self, tokens: Tensor, mask: Mask = None, *, token_types: Tensor | None = None
@@ -119,74 +112,3 @@ class BertClassifier(MaskedLayer):
     ) -> Tensor:
         layout = as_layout(mask, tokens)
         return self.head(self.bert.encode(tokens, layout, token_types=token_types), layout)
-
-
-def build(source: Any, weights: Weights) -> Bert | BertClassifier:
-    kind, dim = type(source).__name__, source.config.hidden_size
-    if kind == "BertModel":
-        weights.skip("pooler.")
-        return _encoder(source, weights, "")
-    head: OrderedDict[str, nn.Module] = OrderedDict()
-    if kind == "BertForSequenceClassification":
-        head.update(pool=MaskedFirstPool(), pooler=nn.Linear(dim, dim), activation=nn.Tanh())
-        weights.link_module(head["pooler"], "bert.pooler.dense")
-    if not isinstance(source.classifier, nn.Linear):
-        raise ValueError("cannot convert 'classifier': only a single nn.Linear is reproduced")
-    head["dropout"] = nn.Dropout(parts.dropout(source, "dropout"))
-    head["classifier"] = nn.Linear(dim, source.classifier.out_features)
-    weights.link_module(head["classifier"], "classifier")
-    return BertClassifier(_encoder(source, weights, "bert."), MaskedSequential(head))
-
-
-def outputs(model: Any, source: Callable, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    bert, run = (model.bert, model) if hasattr(model, "head") else (model, model.encode)
-    types = torch.arange(tokens.shape[1]).expand_as(tokens) % len(bert.embedding.types)
-    return run(tokens, token_types=types), source(tokens, token_type_ids=types)[0]
-
-
-def _encoder(source: Any, weights: Weights, root: str) -> Bert:
-    config, dim = source.config, source.config.hidden_size
-    parts.require(config, is_decoder=False, is_causal=False, add_cross_attention=False)
-    parts.require(config, position_embedding_type="absolute")
-    norm = partial(nn.LayerNorm, dim, config.layer_norm_eps)
-    dropout = partial(parts.dropout, source)
-
-    def block(prefix: str) -> EncoderBlock:
-        attention = SelfAttention(
-            dim, config.num_attention_heads, dropout=dropout(f"{prefix}.attention.self.dropout")
-        )
-        activation = parts.activation(
-            config.hidden_act, source, f"{prefix}.intermediate.intermediate_act_fn"
-        )
-        mlp = FeedForward(dim, hidden_dim=config.intermediate_size, activation=activation)
-        block = EncoderBlock(
-            dim, attention=attention, feed_forward=mlp, norm=norm(), norm_first=False
-        )
-        block.attention_dropout.p = dropout(f"{prefix}.attention.output.dropout")
-        block.feed_forward_dropout.p = dropout(f"{prefix}.output.dropout")
-        for name, part in {
-            "attention.self.query": attention.q_proj,
-            "attention.self.key": attention.k_proj,
-            "attention.self.value": attention.v_proj,
-            "attention.output.dense": attention.out_proj,
-            "attention.output.LayerNorm": block.attention_norm,
-            "intermediate.dense": mlp.up_proj,
-            "output.dense": mlp.down_proj,
-            "output.LayerNorm": block.feed_forward_norm,
-        }.items():
-            weights.link_module(part, f"{prefix}.{name}")
-        return block
-
-    embedding = TypedEmbedding(config.vocab_size, dim, config.type_vocab_size)
-    # The positions have a name, which tells their key from the one that 0.1.0 saved.
-    layers = MaskedSequential(
-        OrderedDict(positions=LearnedPositions(config.max_position_embeddings, dim))
-    )
-    layers.extend([norm(), nn.Dropout(dropout(f"{root}embeddings.dropout"))])
-    depth = len(source.base_model.encoder.layer)
-    layers.extend(block(f"{root}encoder.layer.{index}") for index in range(depth))
-    weights.link(embedding.weight, f"{root}embeddings.word_embeddings.weight")
-    weights.link(embedding.types, f"{root}embeddings.token_type_embeddings.weight")
-    weights.link_module(layers[0], f"{root}embeddings.position_embeddings")
-    weights.link_module(layers[1], f"{root}embeddings.LayerNorm")
-    return Bert(embedding, layers)

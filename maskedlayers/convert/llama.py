@@ -19,26 +19,29 @@ from maskedlayers.convert import parts
 from maskedlayers.convert.weights import Weights
 from maskedlayers.models import GPT
 
+_BLOCK = {
+    "attention_norm": "input_layernorm",
+    "attention.q_proj": "self_attn.q_proj",
+    "attention.k_proj": "self_attn.k_proj",
+    "attention.v_proj": "self_attn.v_proj",
+    "attention.out_proj": "self_attn.o_proj",
+    "feed_forward_norm": "post_attention_layernorm",
+    "feed_forward": "mlp",
+}
+_STRETCH = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+
 
 class Llama3Rotary(RotaryEmbedding):
     """Rotary positions whose slow waves are stretched, for rows longer than `original_length`.
 
-    A wave that turns fewer than `low` times in that length is slowed by `factor`. One that turns
-    more than `high` times stays as it is, and those between are blended.
+    `stretch` is `(factor, low, high, original_length)`. A wave that turns fewer than `low` times in
+    that length is slowed by `factor`. One that turns more than `high` times stays as it is, and
+    those between are blended.
     """
 
-    def __init__(
-        self,
-        head_dim: int,
-        *,
-        base: float,
-        factor: float,
-        low: float,
-        high: float,
-        original_length: int,
-    ) -> None:
+    def __init__(self, head_dim: int, *, base: float, stretch: tuple[float, ...]) -> None:
         super().__init__(head_dim, base=base)
-        self.stretch = factor, low, high, original_length
+        self.stretch = stretch
 
     def frequencies(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         factor, low, high, original_length = self.stretch
@@ -48,8 +51,7 @@ class Llama3Rotary(RotaryEmbedding):
         return kept * plain + (1 - kept) * plain / factor
 
     def extra_repr(self) -> str:
-        stretch = "factor={}, low={}, high={}, original_length={}".format(*self.stretch)
-        return f"{super().extra_repr()}, {stretch}"
+        return f"{super().extra_repr()}, stretch={self.stretch}"
 
 
 def build(source: Any, weights: Weights) -> GPT:
@@ -57,46 +59,30 @@ def build(source: Any, weights: Weights) -> GPT:
     parts.require(config, is_causal=True, sliding_window=None)
     norm = partial(nn.RMSNorm, dim, config.rms_norm_eps)
 
-    def block(prefix: str) -> DecoderBlock:
+    def block(path: str) -> DecoderBlock:
         attention = CausalSelfAttention(
             dim,
             config.num_attention_heads,
-            dropout=source.get_submodule(f"{prefix}.self_attn").attention_dropout,
+            dropout=source.get_submodule(f"{path}.self_attn").attention_dropout,
             num_kv_heads=config.num_key_value_heads,
             head_dim=config.head_dim,
             rotary=_rotary(config),
             bias=config.attention_bias,
         )
+        activation = parts.activation(config.hidden_act, source, f"{path}.mlp.act_fn")
         mlp = GatedFeedForward(
-            dim,
-            hidden_dim=config.intermediate_size,
-            activation=parts.activation(config.hidden_act, source, f"{prefix}.mlp.act_fn"),
-            bias=config.mlp_bias,
+            dim, hidden_dim=config.intermediate_size, activation=activation, bias=config.mlp_bias
         )
         block = DecoderBlock(dim, attention=attention, feed_forward=mlp, norm=norm())
-        for name, part in {
-            "input_layernorm": block.attention_norm,
-            "self_attn.q_proj": attention.q_proj,
-            "self_attn.k_proj": attention.k_proj,
-            "self_attn.v_proj": attention.v_proj,
-            "self_attn.o_proj": attention.out_proj,
-            "post_attention_layernorm": block.feed_forward_norm,
-            "mlp": mlp,
-        }.items():
-            weights.link_module(part, f"{prefix}.{name}")
-        return block
+        return weights.link_parts(block, f"{path}.", _BLOCK)
 
     layers = MaskedSequential(
         LengthLimit(config.max_position_embeddings),
-        *(block(f"model.layers.{index}") for index in range(len(source.model.layers))),
-        norm(),
+        *map(block, parts.paths(source, "model.layers")),
+        weights.link_module(norm(), "model.norm"),
     )
-    weights.link_module(layers[-1], "model.norm")
     _check_frequencies(source, weights, "model.rotary_emb.inv_freq")
-    embedding = parts.embedding_and_head(
-        source, weights, "model.embed_tokens", config.tie_word_embeddings
-    )
-    return parts.language_model(embedding, layers)
+    return parts.language_model(source, weights, "model.embed_tokens", layers)
 
 
 outputs = parts.language_outputs
@@ -110,17 +96,9 @@ def _rotary(config: Any) -> RotaryEmbedding:
     if kind == "default":
         return RotaryEmbedding(config.head_dim, base=rope["rope_theta"])
     if kind == "llama3":
-        return Llama3Rotary(
-            config.head_dim,
-            base=rope["rope_theta"],
-            factor=rope["factor"],
-            low=rope["low_freq_factor"],
-            high=rope["high_freq_factor"],
-            original_length=rope["original_max_position_embeddings"],
-        )
-    raise ValueError(
-        f"cannot convert rope_type={kind!r}: only 'default' and 'llama3' are reproduced"
-    )
+        stretch = tuple(rope[option] for option in _STRETCH)
+        return Llama3Rotary(config.head_dim, base=rope["rope_theta"], stretch=stretch)
+    raise ValueError(f"cannot convert rope_type={kind!r}: only 'default' and 'llama3'")
 
 
 def _check_frequencies(source: Any, weights: Weights, name: str) -> None:

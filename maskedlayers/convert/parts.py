@@ -1,4 +1,4 @@
-"""The parts that several of transformers' architectures have in common."""
+"""The parts that several converters have in common."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from maskedlayers import MaskedSequential, TokenEmbedding
+from maskedlayers.convert.proof import Outputs
 from maskedlayers.convert.weights import Weights
 from maskedlayers.models import GPT
 
@@ -54,17 +55,25 @@ def embedding_and_head(source: Any, weights: Weights, name: str, ties: bool) -> 
     return embedding
 
 
-def language_model(embedding: TokenEmbedding, layers: MaskedSequential) -> GPT:
+def language_model(source: Any, weights: Weights, name: str, layers: MaskedSequential) -> GPT:
+    """A `GPT` of `layers` between the source's embedding at `name` and its head."""
+    embedding = embedding_and_head(source, weights, name, source.config.tie_word_embeddings)
     model = GPT(*embedding.weight.shape, num_heads=1, num_layers=0, max_length=layers[0].max_length)
     model.embedding, model.layers = embedding, layers
     return model
 
 
-def language_outputs(model: GPT, source: Callable, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    return model(tokens), source(tokens, use_cache=False).logits
+def language_outputs(model: GPT, source: Any, tokens: Tensor, mask: Tensor) -> Outputs:
+    return model(tokens), source(tokens, attention_mask=mask, use_cache=False).logits
+
+
+def paths(source: Any, path: str) -> list[str]:
+    """The path of each layer in the list at `path`, which may have been cut since it was built."""
+    return [f"{path}.{index}" for index in range(len(source.get_submodule(path)))]
 
 
 def require(config: Any, **supported: object) -> None:
+    """Refuse each of these options that `config` has with another value."""
     for option, value in supported.items():
         if (found := getattr(config, option, value)) != value:
             raise ValueError(f"cannot convert {option}={found!r}: only {value!r} is reproduced")
@@ -78,8 +87,3 @@ def activation(name: str, source: nn.Module, path: str) -> nn.Module:
     if not torch.allclose(module(x), attrgetter(path)(source)(x), 0, 1e-5):
         raise ValueError(f"cannot convert '{path}': it is not the {name!r} that the config names")
     return module
-
-
-def dropout(source: nn.Module, path: str) -> float:
-    """The rate of the module at `path`. Trainers turn dropout off there, and not in the config."""
-    return getattr(source.get_submodule(path), "p", 0.0)

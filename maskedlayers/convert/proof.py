@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map, tree_map_only
 
+Outputs = tuple[Tensor, Tensor]  # Ours, and the source's.
 _TOLERANCE = 1e-5  # Of the largest output. Rounding in float64 stays far below it.
 
 
 def prove(
     ours: nn.Module,
     source: nn.Module,
-    outputs: Callable[[], tuple[Tensor, Tensor]],
+    outputs: Callable[[], Outputs],
     stand_ins: dict[Tensor, Tensor],
     fix: str = "Convert the source without that change, and then make it in the result.",
 ) -> None:

@@ -1,7 +1,8 @@
 """T5, with ReLU or gated feed-forwards, as a `Seq2Seq`."""
 
-from collections.abc import Callable
-from functools import partial, reduce
+import copy
+from contextlib import ExitStack
+from functools import reduce
 from typing import Any
 
 import torch
@@ -21,8 +22,11 @@ from maskedlayers import (
     Tokenwise,
 )
 from maskedlayers.convert import parts
+from maskedlayers.convert.proof import Outputs
 from maskedlayers.convert.weights import Weights
 from maskedlayers.models import Seq2Seq
+
+_ATTENTION = {"q_proj": "q", "k_proj": "k", "v_proj": "v", "out_proj": "o"}
 
 
 class Scale(nn.Module):
@@ -37,6 +41,16 @@ class Scale(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.factor:.4g}"
+
+
+class BiasOf:
+    """Whatever `score_bias` another layer has when it is called, for a tool may swap that."""
+
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+
+    def __call__(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
+        return self.owner.score_bias.forward(query_positions, key_positions)
 
 
 def build(source: Any, weights: Weights) -> Seq2Seq:
@@ -55,15 +69,32 @@ def build(source: Any, weights: Weights) -> Seq2Seq:
     return model
 
 
-def outputs(model: Seq2Seq, source: Callable, tokens: Tensor) -> tuple[Tensor, Tensor]:
+def outputs(model: Seq2Seq, source: Any, tokens: Tensor, mask: Tensor) -> Outputs:
     context = tokens.flip(0)
-    expected = source(context, decoder_input_ids=tokens, use_cache=False).logits
+    expected = source(context, mask, decoder_input_ids=tokens, use_cache=False).logits
     return model(tokens, context=context), expected
 
 
+def untie_head(source: Any, undo: ExitStack) -> None:
+    """transformers 5 gives a later T5 its own head only when it reads one from a checkpoint."""
+    is_later = not getattr(source.config, "scale_decoder_outputs", True)
+    if is_later and source.lm_head.weight is source.shared.weight:
+        undo.callback(setattr, source.lm_head, "weight", source.shared.weight)
+        source.lm_head.weight = copy.deepcopy(source.shared.weight)
+
+
+def share_bias(bias: RelativePositionBias, blocks: list[Any]) -> None:
+    """As in T5, the first block owns the bias and the others only call it.
+
+    With several owners, safetensors would refuse the state_dict and torchinfo would miscount.
+    """
+    for index, block in enumerate(blocks):
+        block.attention.score_bias = BiasOf(blocks[0].attention) if index else bias
+
+
 def _stack(source: Any, weights: Weights, side: str) -> MaskedSequential:
-    config, stack = source.config, source.get_submodule(side)
-    if stack.embed_tokens.weight is source.shared.weight or weights.is_meta:
+    config = source.config
+    if source.get_submodule(side).embed_tokens.weight is source.shared.weight or weights.is_meta:
         weights.skip(f"{side}.embed_tokens.weight")
     bias = RelativePositionBias(
         config.num_heads,
@@ -72,82 +103,43 @@ def _stack(source: Any, weights: Weights, side: str) -> MaskedSequential:
         bidirectional=side == "encoder",
     )
     weights.link_module(bias, f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias")
+    blocks = [_block(source, weights, path) for path in parts.paths(source, f"{side}.block")]
+    share_bias(bias, blocks)
     norm = nn.RMSNorm(config.d_model, config.layer_norm_epsilon)
     weights.link_module(norm, f"{side}.final_layer_norm")
-    rate = parts.dropout(source, f"{side}.dropout")
-    # As in T5, the first block owns the bias and the others only call it. With several owners,
-    # safetensors would refuse the state_dict and torchinfo would miscount.
-    blocks = [_block(source, weights, f"{side}.block.0", bias)]
-    for index in range(1, len(stack.block)):
-        blocks.append(_block(source, weights, f"{side}.block.{index}", BiasOf(blocks[0].attention)))
+    rate = weights.rate(f"{side}.dropout")
     return MaskedSequential(nn.Dropout(rate), *blocks, norm, nn.Dropout(rate))
 
 
-class BiasOf:
-    """Whatever `score_bias` another layer has when it is called, for a tool may swap that."""
-
-    def __init__(self, owner: Any) -> None:
-        self.owner = owner
-
-    def __call__(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
-        return self.owner.score_bias.forward(query_positions, key_positions)
-
-
-def _block(source: Any, weights: Weights, prefix: str, bias: Callable) -> MaskedLayer:
-    config, dim = source.config, source.config.d_model
-    attention = partial(_attention, source, weights)
-    first, second, third = (f"{prefix}.layer.{index}" for index in range(3))
-    norm = nn.RMSNorm(dim, config.layer_norm_epsilon)
-    block: Any
-    if prefix.startswith("encoder"):
-        sublayers = {"attention": first, "feed_forward": second}
-        block = EncoderBlock(
-            dim,
-            attention=attention(SelfAttention, f"{first}.SelfAttention", score_bias=bias),
-            feed_forward=_feed_forward(source, weights, f"{second}.DenseReluDense"),
-            norm=norm,
-        )
-    else:
-        sublayers = {"attention": first, "cross_attention": second, "feed_forward": third}
-        block = DecoderBlock(
-            dim,
-            attention=attention(CausalSelfAttention, f"{first}.SelfAttention", score_bias=bias),
-            cross_attention=attention(CrossAttention, f"{second}.EncDecAttention"),
-            feed_forward=_feed_forward(source, weights, f"{third}.DenseReluDense"),
-            norm=norm,
-        )
-    for ours, theirs in sublayers.items():
-        weights.link_module(block.get_submodule(f"{ours}_norm"), f"{theirs}.layer_norm")
-        block.get_submodule(f"{ours}_dropout").p = parts.dropout(source, f"{theirs}.dropout")
+def _block(source: Any, weights: Weights, path: str) -> MaskedLayer:
+    config, decodes = source.config, path.startswith("decoder")
+    kind = CausalSelfAttention if decodes else SelfAttention
+    sublayers = {"attention": _attention(source, weights, kind, f"{path}.layer.0.SelfAttention")}
+    if decodes:
+        cross = f"{path}.layer.1.EncDecAttention"
+        sublayers["cross_attention"] = _attention(source, weights, CrossAttention, cross)
+    dense = f"{path}.layer.{len(sublayers)}.DenseReluDense"
+    sublayers["feed_forward"] = _feed_forward(source, weights, dense)
+    norm = nn.RMSNorm(config.d_model, config.layer_norm_epsilon)
+    block = (DecoderBlock if decodes else EncoderBlock)(config.d_model, norm=norm, **sublayers)
+    for index, name in enumerate(sublayers):
+        names = {f"{name}_norm": "layer_norm", f"{name}_dropout": "dropout"}
+        weights.link_parts(block, f"{path}.layer.{index}.", names)
     return block
 
 
-def _attention(source: Any, weights: Weights, kind: type, path: str, **options: Any) -> Any:
-    config = source.config
+def _attention(source: Any, weights: Weights, kind: type, path: str) -> Any:
+    config, rate = source.config, source.get_submodule(path).dropout
     attention = kind(
-        config.d_model,
-        config.num_heads,
-        head_dim=config.d_kv,
-        dropout=source.get_submodule(path).dropout,
-        bias=False,
-        scale=1.0,
-        **options,
+        config.d_model, config.num_heads, head_dim=config.d_kv, dropout=rate, bias=False, scale=1.0
     )
-    for ours, theirs in {"q_proj": "q", "k_proj": "k", "v_proj": "v", "out_proj": "o"}.items():
-        weights.link_module(attention.get_submodule(ours), f"{path}.{theirs}")
-    return attention
+    return weights.link_parts(attention, f"{path}.", _ATTENTION)
 
 
 def _feed_forward(source: Any, weights: Weights, path: str) -> MaskedLayer:
     config, gated = source.config, source.config.is_gated_act
-    feed_forward = (GatedFeedForward if gated else FeedForward)(
-        config.d_model,
-        hidden_dim=config.d_ff,
-        activation=parts.activation(config.dense_act_fn, source, f"{path}.act"),
-        dropout=parts.dropout(source, f"{path}.dropout"),
-        bias=False,
-    )
+    activation = parts.activation(config.dense_act_fn, source, f"{path}.act")
+    kind = GatedFeedForward if gated else FeedForward
+    mlp = kind(config.d_model, hidden_dim=config.d_ff, activation=activation, bias=False)
     inputs = {"gate_proj": "wi_0", "up_proj": "wi_1"} if gated else {"up_proj": "wi"}
-    for ours, theirs in {**inputs, "down_proj": "wo"}.items():
-        weights.link_module(feed_forward.get_submodule(ours), f"{path}.{theirs}")
-    return feed_forward
+    return weights.link_parts(mlp, f"{path}.", {**inputs, "dropout": "dropout", "down_proj": "wo"})

@@ -1,9 +1,10 @@
 """transformers' models as ours, and back.
 
-Each architecture has a file with two functions. `build(source, weights)` makes our model and links
-its parameters to the source's; `outputs(model, source, tokens)` runs both, for comparison.
+Each converter is a file with two functions. `build(source, weights)` makes our model and links its
+parameters to the source's; `outputs(model, source, tokens, mask)` runs both, for comparison.
 """
 
+from contextlib import ExitStack
 from functools import partial
 from types import ModuleType
 from typing import Any, TypeVar
@@ -12,20 +13,21 @@ import torch
 from torch import Tensor, nn
 
 from maskedlayers import MaskedPool
-from maskedlayers.convert import bert, gpt2, llama, parts, t5
-from maskedlayers.convert.proof import prove, temporarily
+from maskedlayers.convert import encoders, gpt2, llama, parts, t5
+from maskedlayers.convert.bert import Bert
+from maskedlayers.convert.proof import Outputs, prove, temporarily
 from maskedlayers.convert.weights import Weights
 
 Source = TypeVar("Source", bound=nn.Module)
 UntiedEmbedding = parts.UntiedEmbedding  # Pickles of release 0.1.0 look for it here.
 
+_ENCODERS = ("Bert", "Roberta", "XLMRoberta", "DistilBert", "MPNet")
+_TASKS = ("Model", "ForSequenceClassification", "ForTokenClassification")
 _ARCHITECTURES = {
     "GPT2LMHeadModel": gpt2,
     "LlamaForCausalLM": llama,
-    "BertModel": bert,
-    "BertForSequenceClassification": bert,
-    "BertForTokenClassification": bert,
     "T5ForConditionalGeneration": t5,
+    **{family + task: encoders for family in _ENCODERS for task in _TASKS},
 }
 # These settings may show only in rows longer than those that the proof runs.
 _LONG_RANGE = ("window", "base", "stretch", "max_distance")
@@ -34,8 +36,9 @@ _LONG_RANGE = ("window", "base", "stretch", "max_distance")
 def from_transformers(model: nn.Module, *, pool: MaskedPool | None = None) -> Any:
     """Convert GPT-2 or Llama to a `GPT`, T5 to a `Seq2Seq`, and BERT to an encoder or classifier.
 
-    The result is a copy, and has given its source's outputs on a few tokens. `pool` is for a
-    `BertModel`, whose pooler is left behind, and defaults to the mean.
+    RoBERTa, XLM-RoBERTa, DistilBERT and MPNet convert as BERT does. The result is a copy, and has
+    given its source's outputs on a few tokens. `pool` is for an encoder without a head, such as a
+    `BertModel`, whose pooler is left behind. It defaults to the mean.
 
     >>> from transformers import GPT2Config, GPT2LMHeadModel
     >>> source = GPT2LMHeadModel(GPT2Config(n_embd=8, n_head=2, n_layer=1))
@@ -43,9 +46,8 @@ def from_transformers(model: nn.Module, *, pool: MaskedPool | None = None) -> An
     torch.Size([1, 3, 50257])
     """
     skeleton, weights = _build(model)
-    name = type(model).__name__
-    if pool is not None and name != "BertModel":
-        raise ValueError(f"pool= is for BertModel, and a {name} gives logits. Leave it out.")
+    if pool is not None and not isinstance(skeleton, Bert):
+        raise ValueError("pool= is for BertModel and its kin, and this gives logits. Leave it out.")
     if pool is not None and getattr(pool, "ends_time", False) is not True:
         raise TypeError(f"pool must be a MaskedPool such as MaskedFirstPool(), got {pool!r}")
 
@@ -61,7 +63,7 @@ def to_transformers(model: nn.Module, source: Source) -> Source:
     """Write a converted `model`'s weights back into `source`, and return `source`.
 
     `source` keeps its dtype, device and mode. Nothing is written unless it then computes what
-    `model` does.
+    `model` does. The tied head of a Flan-T5 is untied if `model` has a head of its own.
 
     >>> from transformers import GPT2Config, GPT2LMHeadModel
     >>> source = GPT2LMHeadModel(GPT2Config(n_embd=8, n_head=2, n_layer=1))
@@ -72,19 +74,22 @@ def to_transformers(model: nn.Module, source: Source) -> Source:
     """
     if not isinstance(model, nn.Module) or type(model).__name__ in _ARCHITECTURES:
         raise TypeError(f"pass our model first and then its source, got a {type(model).__name__}")
-    skeleton, weights = _build(source)
     state = model.state_dict()
-    _check_weights(state, skeleton.state_dict())
-    _check_settings(model, skeleton)
-    if weights.is_meta or any(value.is_meta for value in state.values()):
-        raise ValueError(
-            f"the {'source' if weights.is_meta else 'model'} is on the meta device, where weights "
-            "have no values. Load it, or build it on a real device."
-        )
-
-    staged = weights.stage(skeleton, state)
-    fix = "Only weights are written back, so make the same change in both or in neither."
-    prove(model, source, partial(_outputs, model, source), staged | weights.exact_buffers, fix)
+    with ExitStack() as undo:
+        if _architecture(source) is t5 and "embedding.head" in state:
+            t5.untie_head(source, undo)
+        skeleton, weights = _build(source)
+        _check_weights(state, skeleton.state_dict())
+        _check_settings(model, skeleton)
+        if weights.is_meta or any(value.is_meta for value in state.values()):
+            raise ValueError(
+                f"the {'source' if weights.is_meta else 'model'} is on the meta device, where "
+                "weights have no values. Load it, or build it on a real device."
+            )
+        staged = weights.stage(skeleton, state)
+        fix = "Only weights are written back, so make the same change in both or in neither."
+        prove(model, source, partial(_outputs, model, source), staged | weights.exact_buffers, fix)
+        undo.pop_all()
     with torch.inference_mode():  # Under no_grad, a source that was loaded in it would refuse.
         for parameter, value in staged.items():
             parameter.copy_(value)
@@ -121,12 +126,11 @@ def _architecture(source: nn.Module) -> ModuleType:
     return _ARCHITECTURES[name]
 
 
-def _outputs(model: nn.Module, source: Any) -> tuple[Tensor, Tensor]:
-    length = min(8, getattr(source.config, "max_position_embeddings", 8))
+def _outputs(model: nn.Module, source: Any) -> Outputs:
+    length = min(8, getattr(model, "max_length", 8))
     vocab_size = source.get_input_embeddings().weight.shape[0]
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(vocab_size, (2, length), generator=generator, device="cpu")
-    run = partial(source, attention_mask=torch.ones_like(tokens))
 
     # These options change only how the source computes, in ways that the proof cannot run.
     kernel = source.config._attn_implementation or ""
@@ -137,7 +141,7 @@ def _outputs(model: nn.Module, source: Any) -> tuple[Tensor, Tensor]:
         temporarily(configs, return_dict=True),
         temporarily(source.modules(), reorder_and_upcast_attn=False, chunk_size_feed_forward=0),
     ):
-        return _architecture(source).outputs(model, run, tokens)
+        return _architecture(source).outputs(model, source, tokens, torch.ones_like(tokens))
 
 
 def _check_weights(state: dict[str, Tensor], expected: dict[str, Tensor]) -> None:

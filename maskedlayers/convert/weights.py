@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 Target = TypeVar("Target", bound=nn.Module)
 View = Callable[[Tensor], Tensor]
+Names = dict[str, str]  # From our name for a part to the source's.
 
 
 def _whole(weight: Tensor) -> Tensor:
@@ -27,7 +28,8 @@ class Weights:
 
     def __init__(self, source: nn.Module) -> None:
         self._source = source
-        self._left = dict(source.named_parameters(remove_duplicate=False))
+        self._parameters = dict(source.named_parameters(remove_duplicate=False))
+        self._left = dict(self._parameters)
         self._names: dict[Tensor, str] = {}
         self._links: dict[Tensor, tuple[Tensor, View]] = {}
         self.dtype: torch.dtype | None = None
@@ -45,19 +47,48 @@ class Weights:
         self.is_meta = bool(on_meta)
 
     def link(self, parameter: Tensor, name: str, view: View = _whole) -> None:
-        self._link(parameter, self._take(name), view)
+        """Record that our `parameter` is `view` of the source's parameter `name`."""
+        if (theirs := self._parameters.get(name)) is None:
+            raise ValueError(
+                f"the source has no plain parameter '{name}'. Merge its adapters, make any pruning "
+                "or parametrization permanent, and load it without quantization."
+            )
+        if (first := self._names.setdefault(theirs, name)) != name:
+            raise ValueError(f"'{first}' and '{name}' are tied, which converting would undo")
+        if view(theirs).shape != parameter.shape:
+            raise ValueError(
+                f"cannot convert '{name}': its shape, {tuple(theirs.shape)}, is not what the "
+                "source's own settings give. Pruned or resized layers are not reproduced."
+            )
+        self._links[parameter] = theirs, view
+        self._left.pop(name, None)
 
-    def link_module(self, part: nn.Module, prefix: str, view: View = _whole) -> None:
-        """Link `part`'s parameters to those of the same names under `prefix`."""
+    def link_module(self, part: Target, path: str, view: View = _whole) -> Target:
+        """Link `part`'s parameters to those of the same names at `path`, and return `part`.
+
+        A dropout has none, and takes the rate that it finds there.
+        """
+        if isinstance(part, nn.Dropout):
+            part.p = self.rate(path)
         for name, parameter in part.named_parameters():
-            self.link(parameter, f"{prefix}.{name}", view)
+            self.link(parameter, f"{path}.{name}", view)
+        return part
+
+    def link_parts(self, whole: Target, prefix: str, names: Names, view: View = _whole) -> Target:
+        """Link each part of `whole` that `names` lists to its twin, whose path follows `prefix`."""
+        for ours, theirs in names.items():
+            self.link_module(whole.get_submodule(ours), prefix + theirs, view)
+        return whole
 
     def link_qkv(self, attention: nn.Module, key: str, name: str, view: View = _whole) -> None:
         """Link each projection's `key`, "weight" or "bias", to its third of the fused `name`."""
-        fused = self._take(name)
         for index, projection in enumerate(("q_proj", "k_proj", "v_proj")):
             parameter = attention.get_parameter(f"{projection}.{key}")
-            self._link(parameter, fused, partial(_third, index, view))
+            self.link(parameter, name, partial(_third, index, view))
+
+    def rate(self, path: str) -> float:
+        """The dropout at `path`. Trainers turn it off there, and not in the config."""
+        return getattr(self._source.get_submodule(path), "p", 0.0)
 
     def skip(self, prefix: str) -> None:
         """Leave the source's parameters under `prefix` out, in both directions."""
@@ -78,7 +109,9 @@ class Weights:
         staged: dict[Tensor, Tensor] = {}
         for name, parameter, view in self._of(skeleton):
             if parameter not in staged:
-                staged[parameter] = state[name].new_empty(parameter.shape, device="cpu")
+                # What no view covers keeps its value, as RoBERTa's first two positions do.
+                dtype = torch.promote_types(parameter.dtype, state[name].dtype)
+                staged[parameter] = parameter.detach().to("cpu", dtype, copy=True)
             view(staged[parameter]).copy_(state[name])
             if not torch.equal(state[name].isinf(), state[name].to(parameter.dtype).isinf()):
                 raise ValueError(
@@ -92,22 +125,3 @@ class Weights:
             raise ValueError(f"converting would drop these weights: {', '.join(self._left)}")
         for name, parameter in skeleton.named_parameters():
             yield name, *self._links[parameter]
-
-    def _take(self, name: str) -> Tensor:
-        if name not in self._left:
-            raise ValueError(
-                f"the source has no plain parameter '{name}'. Merge its adapters, make any pruning "
-                "or parametrization permanent, and load it without quantization."
-            )
-        parameter = self._left.pop(name)
-        if (first := self._names.setdefault(parameter, name)) != name:
-            raise ValueError(f"'{first}' and '{name}' are tied, which converting would undo")
-        return parameter
-
-    def _link(self, ours: Tensor, theirs: Tensor, view: View) -> None:
-        if view(theirs).shape != ours.shape:
-            raise ValueError(
-                f"cannot convert '{self._names[theirs]}': its shape, {tuple(theirs.shape)}, is not "
-                "what the source's own settings give. Pruned or resized layers are not reproduced."
-            )
-        self._links[ours] = theirs, view

@@ -16,6 +16,15 @@ AUTO = {
     "tagger": ("bert", transformers.AutoModelForTokenClassification),
     "t5": ("t5", transformers.AutoModelForSeq2SeqLM),
 }
+KIN = {
+    f"{family}{suffix}": (family, AUTO[like][1])
+    for family in ("roberta", "xlm-roberta", "distilbert", "mpnet")
+    for suffix, like in (("", "bert"), ("-classifier", "classifier"), ("-tagger", "tagger"))
+}
+AUTO |= KIN
+PAD = 1  # RoBERTa and MPNet give this id no position, and keep two positions that no word gets.
+FAMILY_SIZES = {key: {"max_position_embeddings": 22} for key in ("roberta", "xlm-roberta", "mpnet")}
+FAMILY_SIZES["distilbert"] = {"hidden_dim": 24}
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 30}
 SIZES |= {"max_position_embeddings": 20, "intermediate_size": 24}
 T5_SIZES = {"d_model": 16, "num_layers": 2, "num_heads": 4, "vocab_size": 30, "d_kv": 6, "d_ff": 24}
@@ -23,6 +32,7 @@ T5_SIZES |= {"decoder_start_token_id": 0}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 2.0}
 LLAMA3 |= {"original_max_position_embeddings": 16}
 BUCKETS = {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 6}
+FLAN = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
 SOURCES = [
     ("gpt2", {}),
     ("gpt2", {"n_inner": 20, "activation_function": "relu", "tie_word_embeddings": False}),
@@ -33,7 +43,8 @@ SOURCES = [
     ("classifier", {"num_labels": 3}),
     ("tagger", {"num_labels": 5}),
     ("t5", {}),
-    ("t5", {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, **BUCKETS}),
+    ("t5", FLAN | BUCKETS),
+    *((name, {"num_labels": 3}) for name in KIN),
 ]
 IDS = [f"{name}{index}" for index, (name, _) in enumerate(SOURCES)]
 each_source = pytest.mark.parametrize(("name", "options"), SOURCES, ids=IDS)
@@ -41,7 +52,7 @@ each_source = pytest.mark.parametrize(("name", "options"), SOURCES, ids=IDS)
 
 def small(name, **options):
     kind, auto = AUTO.get(name, (name, transformers.AutoModelForCausalLM))
-    sizes = T5_SIZES if name == "t5" else SIZES
+    sizes = T5_SIZES if name == "t5" else SIZES | FAMILY_SIZES.get(kind, {})
     settings = {**sizes, "bos_token_id": None, "eos_token_id": None, **copy.deepcopy(options)}
     model = auto.from_config(transformers.AutoConfig.for_model(kind, **settings))
     if name == "t5" and "tie_word_embeddings" in options:  # Only a checkpoint unties T5's head.
@@ -55,10 +66,15 @@ def shaken(model):
     return model
 
 
+def is_headless(source):
+    return type(source).__name__.endswith("Model") and not source.can_generate()
+
+
 def inputs_for(source, mask):
     """Random tokens, and whatever else this architecture takes."""
-    inputs = {"tokens": torch.randint(30, mask.shape), "mask": mask}
-    if source.config.model_type == "bert":
+    lowest = PAD + 1 if source.base_model_prefix in ("roberta", "mpnet") else 0
+    inputs = {"tokens": torch.randint(lowest, 30, mask.shape), "mask": mask}
+    if getattr(source.config, "type_vocab_size", 0) > 1:
         inputs["token_types"] = torch.randint(2, mask.shape)
     if source.config.model_type == "t5":
         inputs |= {"context": torch.randint(30, mask.shape), "context_mask": mask.flip(0)}
@@ -80,7 +96,7 @@ def alone(source, tokens, mask, token_types=None, context=None, context_mask=Non
 @torch.no_grad()
 def assert_same_outputs(source, ours, inputs=None, tolerance=1e-4):
     inputs = inputs or inputs_for(source, MASKS["right"])
-    actual = (ours.encode if type(source).__name__ == "BertModel" else ours)(**inputs)
+    actual = (ours.encode if is_headless(source) else ours)(**inputs)
     for row, real, expected in zip(actual, inputs["mask"], alone(source, **inputs), strict=True):
         close(row if expected.ndim == 1 else row[real], expected, tolerance)
 

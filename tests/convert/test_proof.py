@@ -25,6 +25,9 @@ def nudge(module, inputs, output):
         ("bert", "embeddings.token_type_embeddings"),
         ("classifier", "bert.pooler"),
         ("tagger", "classifier"),
+        ("roberta-classifier", "classifier.dense"),
+        ("distilbert-classifier", "pre_classifier"),
+        ("mpnet", "encoder.relative_attention_bias"),
         ("t5", "encoder.block.1.layer.1.DenseReluDense"),
     ],
 )

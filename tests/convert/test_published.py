@@ -42,16 +42,37 @@ def test_a_model_in_bfloat16_converts_unless_a_hook_changes_it():
         from_transformers(source)
 
 
+@pytest.mark.parametrize("name", ["all-MiniLM-L6-v2", "all-mpnet-base-v2"])
 @torch.no_grad()
-def test_minilm_agrees_with_sentence_transformers():
+def test_an_embedder_agrees_with_sentence_transformers(name):
     from sentence_transformers import SentenceTransformer
 
-    name = "sentence-transformers/all-MiniLM-L6-v2"
+    name = f"sentence-transformers/{name}"
     source, ours, tokenizer = load("AutoModel", name)
-    inputs = batch(tokenizer(TEXTS).input_ids)
+    texts = [*TEXTS, " ".join(TEXTS * 10)]  # Longer than MPNet's position buckets reach.
+    inputs = batch(tokenizer(texts).input_ids)
     assert_same_outputs(source, ours, inputs)
-    expected = SentenceTransformer(name, device="cpu").encode(TEXTS, convert_to_tensor=True)
+    expected = SentenceTransformer(name, device="cpu").encode(texts, convert_to_tensor=True)
     close(nn.functional.normalize(ours(**inputs)), expected, 1e-5)
+
+
+def test_roberta_agrees_up_to_its_limit():
+    source, ours, tokenizer = load("AutoModel", "FacebookAI/roberta-base")
+    for side in ("left", "right"):
+        assert_same_outputs(source, ours, batch(tokenizer(TEXTS).input_ids, side))
+    longest = tokenizer([" ".join(TEXTS * 40)], truncation=True, max_length=512).input_ids
+    assert ours.max_length == len(longest[0]) == 512
+    assert_same_outputs(source, ours, batch(longest))
+
+
+def test_distilbert_agrees_and_tells_praise_from_blame():
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    source, ours, tokenizer = load("AutoModelForSequenceClassification", name)
+    rows = tokenizer(["A wonderful film.", "It was dull, and far too long."]).input_ids
+    for side in ("left", "right"):
+        assert_same_outputs(source, ours, batch(rows, side))
+    labels = [source.config.id2label[label] for label in ours(**batch(rows)).argmax(-1).tolist()]
+    assert labels == ["POSITIVE", "NEGATIVE"]
 
 
 def test_the_cross_encoder_agrees_and_prefers_the_answer():
@@ -85,5 +106,6 @@ def test_t5_agrees_and_goes_back(name, tmp_path):
         assert_same_outputs(source, ours, inputs, 5e-4)
     assert_same_text(source, ours, prompts, 24, tokenizer.eos_token_id)
 
-    to_transformers(ours, shaken(source)).save_pretrained(tmp_path)
-    assert_same_outputs(type(source).from_pretrained(tmp_path), ours, inputs, 5e-4)
+    for target in (shaken(source), type(source)(source.config)):
+        to_transformers(ours, target).save_pretrained(tmp_path)
+        assert_same_outputs(type(source).from_pretrained(tmp_path), ours, inputs, 5e-4)

@@ -3,6 +3,7 @@ import copy
 import peft
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
@@ -10,6 +11,7 @@ import maskedlayers as ml
 from maskedlayers.convert import from_transformers, to_transformers
 from tests.cases import MASKS, close
 from tests.convert.sources import (
+    FLAN,
     LLAMA3,
     assert_same_outputs,
     each_source,
@@ -34,8 +36,11 @@ def test_the_source_takes_new_weights_and_saves_them(name, options, tmp_path):
 @each_source
 def test_there_and_back_is_exact(name, options):
     source, other = small(name, **options), small(name, **options)
-    if name == "bert":
+    if getattr(source, "pooler", None) is not None:
         other.pooler = source.pooler  # It is no part of our model.
+    if source.base_model_prefix in ("roberta", "mpnet"):  # Nor are the first two positions.
+        ours, theirs = (each.base_model.embeddings.position_embeddings for each in (source, other))
+        theirs.weight.data[:2] = ours.weight.data[:2]
     close(to_transformers(from_transformers(source), other).state_dict(), source.state_dict(), 0)
 
 
@@ -47,11 +52,11 @@ def test_the_source_keeps_its_dtype_and_what_is_frozen():
     assert not any(p.requires_grad for p in target.parameters())
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "classifier", "t5"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "classifier", "mpnet-classifier", "t5"])
 def test_lora_goes_back_once_it_is_merged(name):
     source = small(name)
     inputs = inputs_for(source, MASKS["right"])
-    heads = ["classifier"] if name == "classifier" else None
+    heads = ["classifier"] if name.endswith("classifier") else None
     config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], modules_to_save=heads)
     tuned = peft.get_peft_model(from_transformers(source), config)
     before = tuned(**inputs)
@@ -70,6 +75,30 @@ def test_a_t5_with_added_words_goes_back():
     ours, table = shaken(from_transformers(source)), source.shared.weight
     assert_same_outputs(to_transformers(ours, source), ours)
     assert source.shared.weight is source.lm_head.weight is table
+
+
+def flan_from_its_config():
+    config = small("t5", **FLAN).config
+    source = transformers.T5ForConditionalGeneration(config).eval()
+    assert source.lm_head.weight is source.shared.weight
+    return source
+
+
+def test_a_flan_t5_built_from_its_config_gets_the_models_head_and_saves_it(tmp_path):
+    ours, source = from_transformers(small("t5", **FLAN)), flan_from_its_config()
+    assert_same_outputs(to_transformers(ours, source), ours)
+    source.save_pretrained(tmp_path)
+    assert_same_outputs(type(source).from_pretrained(tmp_path), ours)
+
+
+def test_a_head_stays_tied_if_the_models_is_or_if_the_call_is_refused():
+    source = flan_from_its_config()
+    to_transformers(shaken(from_transformers(source)), source)
+    assert source.lm_head.weight is source.shared.weight
+    other = from_transformers(small("t5", **FLAN, layer_norm_epsilon=0.5))
+    assert_refused_unwritten(other, source, "differ on a few tokens")
+    assert source.lm_head.weight is source.shared.weight
+    assert_refused_unwritten(other, small("t5", feed_forward_proj="gated-gelu"), "no place for")
 
 
 def test_a_model_with_checkpointed_blocks_goes_back():

@@ -13,12 +13,14 @@ import maskedlayers as ml
 from maskedlayers.convert import from_transformers
 from tests.cases import MASKS, close
 from tests.convert.sources import (
+    KIN,
     LLAMA3,
     alone,
     assert_same_outputs,
     assert_same_text,
     each_source,
     inputs_for,
+    is_headless,
     shaken,
     small,
 )
@@ -47,8 +49,8 @@ def test_packed_documents_give_what_each_gives_alone(name, options):
         if key in inputs:
             rows = [row[real] for row, real in zip(inputs[key], inputs[mask], strict=True)]
             packed[key], packed[mask] = ml.pack_batch(rows)
-    if name in ("bert", "classifier"):
-        expected = torch.stack([x.mean(0) if name == "bert" else x for x in expected])
+    if is_headless(source) or name.endswith("classifier"):
+        expected = torch.stack([x.mean(0) if is_headless(source) else x for x in expected])
     else:
         expected = torch.cat(expected)[None]
     close(ours(**packed), expected)
@@ -90,7 +92,7 @@ def test_a_source_that_lost_its_ties_on_the_meta_device_takes_saved_weights(name
     assert_same_outputs(source, ours)
 
 
-@pytest.mark.parametrize("name", ["llama", "classifier", "t5"])
+@pytest.mark.parametrize("name", ["llama", "classifier", "mpnet-classifier", "t5"])
 def test_the_result_pickles_and_compiles_in_one_graph(name):
     source = small(name, **({"rope_scaling": LLAMA3} if name == "llama" else {}))
     ours = pickle.loads(pickle.dumps(from_transformers(source)))
@@ -115,7 +117,7 @@ def test_a_source_with_its_last_layer_cut_off_converts():
     assert_same_outputs(source, from_transformers(source))
 
 
-@pytest.mark.parametrize("name", ["gpt2", "classifier", "t5"])
+@pytest.mark.parametrize("name", ["gpt2", "classifier", "t5", *KIN])
 def test_dropout_that_was_turned_off_in_the_source_stays_off(name):
     source = small(name).train()
     inputs = inputs_for(source, MASKS["right"])
@@ -147,6 +149,10 @@ def test_a_t5_that_was_loaded_in_float16_computes_in_float32(tmp_path):
         ("bert", {"is_causal": True}, "is_causal"),
         ("bert", {"is_decoder": True}, "is_decoder"),
         ("bert", {"position_embedding_type": "relative_key"}, "relative_key"),
+        ("roberta", {"is_decoder": True}, "is_decoder"),
+        ("xlm-roberta", {"position_embedding_type": "relative_key"}, "relative_key"),
+        ("distilbert", {"activation": "relu2"}, "'relu2'"),
+        ("mpnet", {"relative_attention_num_buckets": 64}, "relative_attention_num_buckets=64"),
         ("t5", {"feed_forward_proj": "gated-relu2"}, "'relu2'"),
         ("mistral", {"num_key_value_heads": 2}, "MistralForCausalLM"),
     ],
