@@ -2,11 +2,11 @@
 
 import copy
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from maskedlayers import (
     CausalSelfAttention,
@@ -20,7 +20,8 @@ from maskedlayers import (
     causal_mask,
 )
 from maskedlayers.calling.parts import is_per_token
-from maskedlayers.convert.proof import prove
+from maskedlayers.convert import parts
+from maskedlayers.convert.proof import Outputs, prove
 from maskedlayers.convert.weights import Weights
 
 _ACTIVATIONS = {F.relu: nn.ReLU, torch.relu: nn.ReLU, F.gelu: nn.GELU, F.silu: nn.SiLU}
@@ -30,12 +31,17 @@ _LAYERS: dict[type, type] = {
 }
 
 
-def from_torch(module: nn.Module, *, causal: bool) -> MaskedLayer:
+def from_torch(
+    module: nn.Module, *, causal: bool, batch_first: Literal[True] | None = None
+) -> MaskedLayer:
     """Convert an `nn.MultiheadAttention`, or a transformer encoder or decoder or one's layer.
 
     `causal` says whether you called it with a causal mask, which torch's modules do not record.
     The result is a copy, called as `layer(x, mask)` with True at *real* tokens. A decoder's memory
     goes in as `context=` and `context_mask=`.
+
+    The result is always batch-first. To convert a time-first source, which is torch's default, pass
+    `batch_first=True` to show that you will transpose its inputs and its output.
 
     >>> layer = nn.TransformerEncoderLayer(8, 2, batch_first=True)
     >>> type(from_torch(layer, causal=True)).__name__
@@ -44,37 +50,34 @@ def from_torch(module: nn.Module, *, causal: bool) -> MaskedLayer:
     if not isinstance(causal, bool):
         raise TypeError(f"causal must be True or False, got {causal!r}")
     _require(module, nn.MultiheadAttention, *_LAYERS.values(), *_LAYERS)
+    is_batch_first = all(getattr(part, "batch_first", True) for part in module.modules())
+    if batch_first is not True and (batch_first is not None or not is_batch_first):
+        raise ValueError(
+            "our layers take (batch, time, dim), even if the source is time-first. Call from_torch "
+            "with batch_first=True, and transpose time-first inputs and outputs from then on."
+        )
     weights = Weights(module)
     with torch.device("meta"):
-        skeleton: MaskedLayer
-        if isinstance(module, nn.MultiheadAttention):
-            cross = module.kdim != module.embed_dim
-            if cross and causal:
-                raise ValueError("cannot convert causal attention with kdim != embed_dim")
-            kind = CrossAttention if cross else CausalSelfAttention if causal else SelfAttention
-            skeleton = _attention(module, kind, weights, "")
-        elif type(module) in _LAYERS:
-            skeleton = _stack(module, causal, weights)
-        else:
-            skeleton = _block(module, causal, weights, "")
+        skeleton = _build(module, causal, weights)
     ours = weights.load(skeleton)
     if not weights.is_meta:
-        prove(ours, module, partial(_outputs, ours, module, causal), {})
+        prove(ours, module, partial(_outputs, ours, module, causal, is_batch_first), {})
     return ours
 
 
-def _outputs(ours: nn.Module, source: nn.Module, causal: bool) -> tuple[Tensor, Tensor]:
+def _outputs(ours: MaskedLayer, source: nn.Module, causal: bool, batch_first: bool) -> Outputs:
     attentions = [part for part in source.modules() if isinstance(part, nn.MultiheadAttention)]
-    randn = partial(torch.randn, generator=torch.Generator().manual_seed(0), device="cpu")
-    x, context = randn(2, 5, attentions[0].embed_dim), randn(2, 3, attentions[-1].kdim)
+    # With both axes of one size, a source that mixes the two orders still runs, and then differs.
+    randn = partial(torch.randn, 5, 5, generator=torch.Generator().manual_seed(0), device="cpu")
+    x, context = randn(attentions[0].embed_dim), randn(attentions[-1].kdim)
     future = ~causal_mask(5) if causal else None
-    if isinstance(ours, CrossAttention):
-        return ours(x, context=context), source(x, context, context)[0]
+    swap = partial(torch.transpose, dim0=0, dim1=0 if batch_first else 1)
+    inputs = {"context": swap(context)} if ours.takes_context else {}
+    actual = swap(ours(swap(x), **inputs))
     if isinstance(source, nn.MultiheadAttention):
-        return ours(x), source(x, x, x, attn_mask=future)[0]
-    if isinstance(source, nn.TransformerDecoderLayer | nn.TransformerDecoder):
-        return ours(x, context=context), source(x, context, future)
-    return ours(x), source(x, future)
+        keys = context if inputs else x
+        return actual, source(x, keys, keys, attn_mask=future)[0]
+    return actual, source(x, context, future) if inputs else source(x, future)
 
 
 def _require(module: object, *kinds: type) -> None:
@@ -83,7 +86,15 @@ def _require(module: object, *kinds: type) -> None:
         raise TypeError(f"cannot convert a {type(module).__name__}: expected exactly {names}")
 
 
-def _stack(source: Any, causal: bool, weights: Weights) -> MaskedSequential:
+def _build(source: Any, causal: bool, weights: Weights) -> MaskedLayer:
+    if isinstance(source, nn.MultiheadAttention):
+        cross = source.kdim != source.embed_dim
+        if cross and causal:
+            raise ValueError("cannot convert causal attention with kdim != embed_dim")
+        kind = CrossAttention if cross else CausalSelfAttention if causal else SelfAttention
+        return _attention(source, kind, weights, "")
+    if type(source) not in _LAYERS:
+        return _block(source, causal, weights, "")
     if not source.layers:
         raise ValueError(f"cannot convert an nn.{type(source).__name__} that has no layers")
     stack = MaskedSequential()
@@ -97,21 +108,19 @@ def _stack(source: Any, causal: bool, weights: Weights) -> MaskedSequential:
 
 def _block(source: Any, causal: bool, weights: Weights, prefix: str) -> MaskedLayer:
     kind = CausalSelfAttention if causal else SelfAttention
-    sublayers: dict[str, Any] = {}
-    sublayers["attention"] = _attention(source.self_attn, kind, weights, f"{prefix}self_attn.")
+    sublayers = {"attention": _attention(source.self_attn, kind, weights, f"{prefix}self_attn.")}
     if isinstance(source, nn.TransformerDecoderLayer):
-        sublayers["cross_attention"] = _attention(
-            source.multihead_attn, CrossAttention, weights, f"{prefix}multihead_attn."
-        )
+        cross, path = source.multihead_attn, f"{prefix}multihead_attn."
+        sublayers["cross_attention"] = _attention(cross, CrossAttention, weights, path)
     sublayers["feed_forward"] = _feed_forward(source, weights, prefix)
     block = (DecoderBlock if causal else EncoderBlock)(
         source.linear1.in_features, norm_first=source.norm_first, **sublayers
     )
     # torch numbers its norms and dropouts in the order of the sublayers.
     for number, name in enumerate(sublayers, start=1):
-        norm, dropout = getattr(source, f"norm{number}"), getattr(source, f"dropout{number}")
-        setattr(block, f"{name}_norm", _copy(norm, weights, f"{prefix}norm{number}"))
-        getattr(block, f"{name}_dropout").p = getattr(dropout, "p", 0.0)
+        norm = _copy(getattr(source, f"norm{number}"), weights, f"{prefix}norm{number}")
+        setattr(block, f"{name}_norm", norm)
+        weights.link_module(getattr(block, f"{name}_dropout"), f"{prefix}dropout{number}")
     return block
 
 
@@ -122,29 +131,17 @@ def _feed_forward(source: Any, weights: Weights, prefix: str) -> FeedForward:
         source.linear1.in_features,
         hidden_dim=source.linear1.out_features,
         activation=_copy(activation, weights, f"{prefix}activation"),
-        dropout=getattr(source.dropout, "p", 0.0),
         bias=source.linear1.bias is not None,
     )
-    weights.link_module(feed_forward.up_proj, f"{prefix}linear1")
-    weights.link_module(feed_forward.down_proj, f"{prefix}linear2")
-    return feed_forward
+    names = {"up_proj": "linear1", "dropout": "dropout", "down_proj": "linear2"}
+    return weights.link_parts(feed_forward, prefix, names)
 
 
 def _attention(source: Any, kind: type, weights: Weights, prefix: str) -> Any:
     _require(source, nn.MultiheadAttention)
-    if not source.batch_first:
-        raise ValueError(
-            "the source is time-first (batch_first=False), and our layers take (batch, time, dim). "
-            "Build it again with batch_first=True and every other argument the same, load its "
-            "state_dict, and convert that. From then on, transpose its inputs and its output."
-        )
-    for option, used in {
-        "add_bias_kv=True": source.bias_k is not None,
-        "add_zero_attn=True": source.add_zero_attn,
-        "kdim != vdim": source.kdim != source.vdim,
-    }.items():
-        if used:
-            raise ValueError(f"cannot convert attention with {option}: our layers do not have it")
+    if source.bias_k is not None:
+        raise ValueError("cannot convert add_bias_kv=True: our attention does not have it")
+    parts.require(source, add_zero_attn=False, vdim=source.kdim)
 
     options = {"dropout": source.dropout, "bias": source.in_proj_bias is not None}
     if kind is CrossAttention:
@@ -167,6 +164,4 @@ def _copy(part: Any, weights: Weights, name: str) -> nn.Module:
             f"cannot convert {name}={part!r}: only torch's own per-token modules are reproduced. "
             "If one of those computes the same function, put it in its place."
         )
-    part = copy.deepcopy(part)
-    weights.link_module(part, name)
-    return part
+    return weights.link_module(copy.deepcopy(part), name)

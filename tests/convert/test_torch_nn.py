@@ -84,6 +84,47 @@ def test_attention_to_another_width_becomes_cross_attention():
     close(ours, source(x, context, context, ~MASK)[0], 1e-10)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_time_first_source_converts_to_batch_first_layers(causal):
+    x, memory = torch.randn(7, 4, 8).double(), torch.randn(3, 4, 8).double()
+    future, rows = ~ml.causal_mask(7) if causal else None, x.transpose(0, 1)
+
+    def check(source, expected, **context):
+        ours = from_torch(source, causal=causal, batch_first=True)
+        close(ours(rows, MASK, **context)[MASK], expected.transpose(0, 1)[MASK], 1e-10)
+
+    attention = shaken(nn.MultiheadAttention(8, 2))
+    check(attention, attention(x, x, x, ~MASK, attn_mask=future)[0])
+    encoder = shaken(nn.TransformerEncoder(layer(batch_first=False), 2, None, False))
+    check(encoder, encoder(x, future, ~MASK))
+    decoder = shaken(nn.TransformerDecoder(decoder_layer(batch_first=False), 2))
+    check(decoder, decoder(x, memory, future, None, ~MASK), context=memory.transpose(0, 1))
+
+
+def test_time_first_attention_to_another_width_converts():
+    source = shaken(nn.MultiheadAttention(8, 2, kdim=3, vdim=3))
+    x, context = torch.randn(2, 4, 8).double(), torch.randn(7, 4, 3).double()
+    ours = from_torch(source, causal=False, batch_first=True)
+    actual = ours(x.transpose(0, 1), context=context.transpose(0, 1), context_mask=MASK)
+    close(actual.transpose(0, 1), source(x, context, context, ~MASK)[0], 1e-10)
+
+
+def test_batch_first_may_be_said_of_any_source_and_never_denied():
+    source, x = shaken(layer()), torch.randn(2, 3, 8).double()
+    close(from_torch(source, causal=False, batch_first=True)(x), source(x), 1e-10)
+    for each in (source, layer(batch_first=False)):
+        with pytest.raises(ValueError, match="from_torch with batch_first=True"):
+            from_torch(each, causal=False, batch_first=False)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_source_that_mixes_the_two_orders_is_refused(causal):
+    source = nn.TransformerDecoder(decoder_layer(), 2)
+    source.layers[1] = decoder_layer(batch_first=False)
+    with pytest.raises(ValueError, match="differ on a few tokens"):
+        from_torch(source, causal=causal, batch_first=True)
+
+
 @pytest.mark.parametrize("make", [layer, decoder_layer])
 def test_the_result_is_a_copy_with_the_same_settings(make):
     source = make(dropout=0.3).bfloat16()
@@ -130,6 +171,7 @@ def with_extra_weight():
             lambda: nn.MultiheadAttention(8, 2, add_zero_attn=True, batch_first=True),
             "add_zero_attn",
         ),
+        (lambda: nn.MultiheadAttention(8, 2, kdim=3, vdim=5, batch_first=True), "vdim=5"),
         (lambda: decoder_layer(batch_first=False), "batch_first=True"),
         (lambda: nn.Transformer(8, 2, 1, 1, 8, batch_first=True), "a Transformer:"),
         (with_hook, r"hook.*source\.linear2"),
