@@ -6,7 +6,6 @@ on rows of other lengths, and the axes that follow are the ones.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -16,9 +15,10 @@ from maskedlayers.testing.batch import Batch
 from maskedlayers.testing.subject import Run
 
 OutputMask = Callable[[Tensor], Tensor]
+Shapes = dict[str, torch.Size]
 
-# Where the real entries of a time axis are: in the tokens' own slots ("tokens"), in those with more
-# padding after them ("padded"), where `output_mask` says ("declared"), or in one of these places.
+# Where the real entries of a time axis are: in the tokens' own slots ("tokens"), where
+# `output_mask` says ("declared"), or in one of these places.
 _INFERRED = (
     "aligned",  # As many as the row has alone, on the side where its tokens are.
     "start",  # As many, at the start.
@@ -37,8 +37,11 @@ class Axes:
     per_token: bool = False
     """Whether every time axis has one entry for each token."""
 
-    def placed(self, axes: list[int], rule: str) -> "Axes":
-        return replace(self, time=self.time | dict.fromkeys(axes, rule))
+    def variants(self) -> list["Axes"]:
+        """The readings that the shapes leave open, the most likely first."""
+        unknown = [axis for axis, rule in self.time.items() if rule in _INFERRED]
+        rules = _INFERRED if unknown else _INFERRED[:1]
+        return [replace(self, time=self.time | dict.fromkeys(unknown, rule)) for rule in rules]
 
 
 @dataclass(frozen=True)
@@ -62,38 +65,22 @@ class Survey:
     ) -> None:
         self._run, self._batch, self._output_mask = run, batch, output_mask
         self._declared = _widths(output_mask(batch.mask)) if output_mask else ()
-        self._alone = cache(self._shapes_at)
-        self._longest = int(batch.lengths.max())
-        self.given = run(batch)
-        more = self._shapes(batch.take([*range(len(batch.mask)), int(batch.lengths.argmax())]))
-        widths = {*batch.lengths.flatten().tolist(), self._longest - 1, self._longest // 2} - {0}
-        alone = {width: found for width in widths if (found := self._alone(width)) is not None}
-        self.one_width = set(alone) <= {len(batch.slots)}
+        self._measured: dict[tuple, Shapes | None] = {}
+        self.given, longest = run(batch), int(batch.lengths.argmax())
+        more = self._shapes(batch.take([*range(len(batch.mask)), longest]))
+        rows, length = [batch.alone(row) for row in batch.used_rows], int(batch.lengths.max())
+        rows += [batch.alone(longest).cut(0, n) for n in (length - 1, length // 2) if n]
+        alone = [(len(row.slots), found) for row in rows if (found := self._alone(row)) is not None]
+        self.one_width = all(length == len(batch.slots) for length, _ in alone)
         refilled = run(batch.altered(~batch.mask, 0)).tensors if self.one_width else {}
         self.axes: dict[str, Axes] = {}
         for key, tensor in self.given.tensors.items():
-            shapes = {width: found[key] for width, found in alone.items() if key in found}
+            shapes = [(length, found[key]) for length, found in alone if key in found]
             axes = self._place(tensor.shape, (more or {}).get(key), shapes)
             if axes and self.one_width:
                 axes = self._guess(axes, tensor, refilled.get(key))
             if axes:
                 self.axes[key] = axes
-
-    def variants(self, key: str, *, may_pad: bool) -> list[Axes]:
-        """The readings that the shapes leave open, the most likely first.
-
-        With `may_pad`, the tensor may hold padding that the module has added itself.
-        """
-        axes, width = self.axes[key], len(self._batch.slots)
-        unknown = [axis for axis, rule in axes.time.items() if rule in _INFERRED]
-        found = [axes.placed(unknown, rule) for rule in _INFERRED] if unknown else [axes]
-        if not axes.time and axes.batch == 0 and len(axes.shape) > 2:
-            unknown = [1]
-        if may_pad and unknown and axes.shape[unknown[0]] >= width:
-            # Padding to a multiple keeps the size for a while, as upsampling never does.
-            sizes = {self._length(key, unknown[0], self._longest - less) for less in range(3)}
-            found += [axes.placed(unknown, "padded")] if len(sizes) < 3 else []
-        return found
 
     def read(self, run: Run, key: str, axes: Axes | None = None) -> Reading | None:
         """None if this run's tensor does not fit the axes."""
@@ -122,21 +109,22 @@ class Survey:
         real, watched = (mask.to(values.device).expand_as(values) for mask in (real, watched))
         return Reading(values, real, watched)
 
-    def _shapes(self, batch: Batch) -> dict[str, torch.Size] | None:
+    def _shapes(self, batch: Batch) -> Shapes | None:
         try:
-            return {key: tensor.shape for key, tensor in self._run(batch).tensors.items()}
+            return self._run(batch).shapes
         except Exception:  # A right model may refuse this shape. The probes say so if it matters.
             return None
 
-    def _shapes_at(self, length: int) -> dict[str, torch.Size] | None:
-        """The shapes when every row has this length, and there is no padding."""
-        lengths = self._batch.lengths.flatten()
-        row = int(lengths.masked_fill(lengths < length, len(self._batch.slots) + 1).argmin())
-        rows = self._batch.take([row] * len(lengths))
-        return self._shapes(rows.keep(rows.mask).cut(0, length))
+    def _alone(self, row: Batch) -> Shapes | None:
+        """The shapes for a `Batch.alone`. They may depend on its values, not only on its length."""
+        inputs = row.per_token | row.per_sequence
+        values = tuple(tuple(each[0].flatten().tolist()) for each in inputs.values())
+        if values not in self._measured:
+            self._measured[values] = self._shapes(row)
+        return self._measured[values]
 
     def _place(
-        self, shape: torch.Size, more: torch.Size | None, alone: dict[int, torch.Size]
+        self, shape: torch.Size, more: torch.Size | None, alone: list[tuple[int, torch.Size]]
     ) -> Axes | None:
         """From the shapes on the user's batch, on one more row, and at each length alone."""
         rows, width = self._batch.mask.shape
@@ -148,12 +136,12 @@ class Survey:
             return None
         if len(batch) > 1:
             return None
-        alone = {length: other for length, other in alone.items() if len(other) == len(shape)}
+        alone = [(length, other) for length, other in alone if len(other) == len(shape)]
         time, per_token = {}, []
         for axis, size in enumerate(shape):
-            if any(other[axis] != size for other in alone.values()):
+            if any(other[axis] != size for _, other in alone):
                 scale = rows if axis in batch else 1
-                per_token.append(all(s[axis] == scale * n for n, s in alone.items()))
+                per_token.append(all(s[axis] == scale * n for n, s in alone))
                 time[axis] = "tokens" if per_token[-1] else "aligned"
                 if axis not in batch and size in self._declared:
                     time[axis] = "declared"
@@ -210,31 +198,34 @@ class Survey:
         """The real slots of a time axis, and those of them that the watched tokens add."""
 
         def count(mask: Tensor) -> Tensor:
-            return self._slots(key, axis, rule, mask, size).sum(1, True) * mask.any(1, True)
+            return self._slots(key, axis, rule, batch.within(mask), size).sum(1, True) * mask.any(
+                1, True
+            )
 
-        real = self._slots(key, axis, rule, batch.mask, size)
+        real = self._slots(key, axis, rule, batch, size)
         if batch.only is None:
             return real, real
         earlier, rank = batch.mask & (batch.watched.cumsum(1) == 0), real.cumsum(1)
         return real, real & (rank > count(earlier)) & (rank <= count(earlier | batch.watched))
 
-    def _slots(self, key: str, axis: int, rule: str, mask: Tensor, size: int) -> Tensor:
+    def _slots(self, key: str, axis: int, rule: str, batch: Batch, size: int) -> Tensor:
+        mask = batch.mask
         if rule == "declared" and self._output_mask:
             mask = self._output_mask(mask)
         elif rule in ("prepended", "appended") and (added := size - mask.shape[1]) > 0:
             mask = F.pad(mask, (added, 0) if rule == "prepended" else (0, added), value=True)
         elif rule in _INFERRED:
-            lengths = [[self._length(key, axis, length)] for length in mask.sum(1).tolist()]
+            lengths = [[self._length(key, axis, batch.alone(row))] for row in range(len(mask))]
             slots = torch.arange(size, device=mask.device)
             start = slots < slots.new_tensor(lengths)
             mask = torch.where(mask[:, :1], start, start.flip(1)) if rule == "aligned" else start
         # An output may end at the last real token, as unpacking an RNN's does.
         return F.pad(mask, (0, size - mask.shape[1]))
 
-    def _length(self, key: str, axis: int, length: int) -> int:
+    def _length(self, key: str, axis: int, row: Batch) -> int:
         """That of a row alone, or of a slightly shorter one if the module refuses it."""
-        for accepted in range(length, 0, -1)[:32]:
-            if (shapes := self._alone(accepted)) is not None:
+        for accepted in range(len(row.slots), 0, -1)[:32]:
+            if (shapes := self._alone(row.cut(0, accepted))) is not None:
                 return shapes[key][axis] if len(shapes.get(key, ())) > axis else 0
         return 0
 

@@ -1,23 +1,33 @@
-"""An input for the module under test, and the ways to rearrange it."""
+"""The inputs of the module under test, and the ways to rearrange them together."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from maskedlayers.testing.sandbox import generator
 
+X = ""
+"""The name of `x` among the per-token inputs, which no keyword can have."""
+
 
 @dataclass(frozen=True)
 class Batch:
-    x: Tensor
+    per_token: dict[str, Tensor]
+    per_sequence: dict[str, Tensor]
     mask: Tensor
-    only: Tensor | None = None
-    """The run of tokens in each row whose outputs are compared, if not all the real ones."""
     documents: Tensor | None = None
     """The ids, if a row may hold several sequences."""
+    only: Tensor | None = None
+    """The run of tokens in each row whose outputs are compared, if not all the real ones."""
     past: tuple["Batch", ...] | None = None
     """The chunks before this one, if it goes through a cache."""
+
+    @property
+    def x(self) -> Tensor:
+        return self.per_token[X]
 
     @property
     def watched(self) -> Tensor:
@@ -27,6 +37,10 @@ class Batch:
     def rows(self) -> Tensor:
         """Each row's number, (batch, 1)."""
         return torch.arange(len(self.mask), device=self.mask.device)[:, None]
+
+    @property
+    def used_rows(self) -> list[int]:
+        return self.mask.any(1).nonzero()[:, 0].tolist()
 
     @property
     def slots(self) -> Tensor:
@@ -39,44 +53,69 @@ class Batch:
         return self.mask.sum(1, keepdim=True)
 
     def watching(self, only: Tensor) -> "Batch":
-        return replace(self, only=only)
+        return replace(self, only=self.mask & only)
 
-    def take(self, rows: Tensor | list[int]) -> "Batch":
-        return Batch(self.x[rows], self.mask[rows])
+    def within(self, mask: Tensor) -> "Batch":
+        """With the tokens outside `mask` turned into padding."""
+        return replace(self, mask=self.mask & mask)
+
+    def arranged(self, arrange: Callable[[Tensor], Tensor]) -> "Batch":
+        """With `arrange` applied to everything that is (batch, time, ...)."""
+        per_token = {name: arrange(each) for name, each in self.per_token.items()}
+        only = None if self.only is None else arrange(self.only)
+        return replace(self, per_token=per_token, mask=arrange(self.mask), only=only)
+
+    def take(self, rows: list[int]) -> "Batch":
+        per_sequence = {name: each[rows] for name, each in self.per_sequence.items()}
+        past = self.past and tuple(chunk.take(rows) for chunk in self.past)
+        return replace(self.arranged(lambda each: each[rows]), per_sequence=per_sequence, past=past)
 
     def cut(self, start: int, stop: int) -> "Batch":
-        return Batch(self.x[:, start:stop], self.mask[:, start:stop])
+        return self.arranged(lambda each: each[:, start:stop])
 
     def keep(self, slots: Tensor) -> "Batch":
         """With only these slots, of which every row has equally many."""
-        shape = (len(slots), -1)
-        return Batch(self.x[slots].unflatten(0, shape), self.mask[slots].unflatten(0, shape))
+        return self.arranged(lambda each: each[slots].unflatten(0, (len(slots), -1)))
+
+    def alone(self, row: int) -> "Batch":
+        """This row's real tokens in every row, since a model may insist on the batch's size."""
+        copies = self.take([row] * len(self.mask))
+        return copies.keep(copies.mask)
 
     def moved(self, mask: Tensor) -> "Batch":
         """With the real tokens, in reading order, in the slots of `mask`, and zeros around them."""
-        x = self.x.new_zeros(*mask.shape, *self.x.shape[2:])
-        x[mask] = self.x[self.mask]
-        return Batch(x, mask, mask.masked_scatter(mask, self.watched[self.mask]))
+        return self.arranged(
+            lambda t: t.new_zeros(*mask.shape, *t.shape[2:]).index_put((mask,), t[self.mask])
+        )
 
-    def filled(self, where: Tensor, values: Tensor | float) -> "Batch":
-        where = where[(...,) + (None,) * (self.x.ndim - 2)]
-        return replace(self, x=torch.where(where, values, self.x))
+    def filled(self, where: Tensor, fill: Callable[[Tensor], Tensor | float]) -> "Batch":
+        """With `fill(input)` in these slots of each per-token input."""
+        per_token = {
+            name: torch.where(where[(...,) + (None,) * (t.ndim - 2)], fill(t), t).to(t.dtype)
+            for name, t in self.per_token.items()
+        }
+        return replace(self, per_token=per_token)
 
     def altered(self, where: Tensor, seed: int, *, extreme: bool = False) -> "Batch":
         """With other tokens in these slots, from the range of the real ones, so they are valid."""
-        x, real = self.x, self.x[self.mask]
-        draw = torch.rand(x.shape, generator=generator(seed, x.device), device=x.device)
-        if x.is_floating_point():
-            low, high = real.amin(0), real.amax(0)
-            high = torch.where(high > low, high, low + low.abs() + 1)
-            weight = draw.round() if extreme else draw
-            return self.filled(where, torch.lerp(low, high, weight.to(x.dtype)))
-        # Whole tokens, since each field of one may have a vocabulary of its own.
-        known = real.long().unique(dim=0)
-        known = (torch.cat([known, (known == 0).long()]) if len(known) == 1 else known).to(x.dtype)
-        pick = (draw.reshape(*x.shape[:2], -1)[..., 0] * len(known)).long()
-        same = (known[pick] == x).reshape(*x.shape[:2], -1).all(-1)
-        return self.filled(where, known[(pick + same) % len(known)])
+        random = generator(seed, self.mask.device)
+
+        def other(old: Tensor) -> Tensor:
+            real, draw = old[self.mask], torch.rand(old.shape, generator=random, device=old.device)
+            if old.is_floating_point():
+                low, high = real.amin(0), real.amax(0)
+                high = torch.where(high > low, high, low + low.abs() + 1)
+                return torch.lerp(low, high, (draw.round() if extreme else draw).to(old.dtype))
+            # Whole tokens, since each field of one may have a vocabulary of its own.
+            known = real.long().unique(dim=0)
+            if len(known) == 1 and old is self.x:  # Token types may have no second value.
+                known = torch.cat([known, (known == 0).long()])
+            fields = "batch time ... -> batch time (...)"
+            pick = (rearrange(draw, fields)[..., 0] * len(known)).long()
+            same = rearrange(known[pick] == old, fields).all(-1)
+            return known[(pick + same) % len(known)]
+
+        return self.filled(where, other)
 
     def sequences(self) -> Tensor:
         """The sequence that each token belongs to, from 0 in reading order, and -1 at padding."""
@@ -87,4 +126,10 @@ class Batch:
 
     def apart(self) -> "Batch":
         """With one sequence a row, padded on the right."""
-        return self.moved(self.slots < self.sequences()[self.mask].bincount()[:, None])
+        lengths = self.sequences()[self.mask].bincount()[:, None]
+        return replace(self.moved(self.slots < lengths), documents=None)
+
+
+def is_staircase(mask: Tensor) -> bool:
+    """Whether our layers would refuse this padding mask, as one that is likely causal."""
+    return mask.shape[1] == len(mask) >= 16 and torch.equal(mask, torch.ones_like(mask).tril())

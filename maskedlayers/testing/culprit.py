@@ -55,11 +55,11 @@ class Trail:
 
         return self._blame(trace.root, leaks, matters)
 
-    def of_symptom(self, run: Run, trace: Trace, shows: Callable[[Reading], Tensor]) -> Culprit:
+    def of_symptom(self, batch: Batch, trace: Trace, shows: Callable[[Reading], Tensor]) -> Culprit:
         """Who first gives a tensor, or a gradient, that `shows` the symptom."""
 
         def leaks(key: str) -> bool | None:
-            readings = self._readings(replace(run, tensors=trace.tensors), key)
+            readings = self._readings(Run(batch, trace.tensors, {}, None), key)
             return all(shows(reading).any() for reading in readings) if readings else None
 
         root = _reversed(trace.root) if trace.gradients else trace.root
@@ -82,7 +82,7 @@ class Trail:
         return None
 
     def _readings(self, run: Run, key: str) -> list[Reading]:
-        variants = self.survey.variants(key, may_pad=True) if key in self.survey.axes else []
+        variants = self.survey.axes[key].variants() if key in self.survey.axes else []
         return [found for axes in variants if (found := self.survey.read(run, key, axes))]
 
     def _is_table(self, key: str) -> bool:

@@ -4,13 +4,14 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from maskedlayers.core.checks import describe
 from maskedlayers.testing.axes import OutputMask
-from maskedlayers.testing.batch import Batch
+from maskedlayers.testing.batch import Batch, is_staircase
 from maskedlayers.testing.culprit import Culprit, Trail
 from maskedlayers.testing.outputs import Outputs
 from maskedlayers.testing.probes import Probe, alone_probes
@@ -20,17 +21,25 @@ from maskedlayers.testing.subject import CallBatch, Run, Subject, differs
 from maskedlayers.testing.tracing import Trace
 
 _COARSE = "Unsure: half precision can flip a choice, such as a router's. Confirm it in float32."
+REFUSED = "the module refuses the smaller batch"
+_OWN_INPUTS = "If call= brings tensors of its own, pass them as per_token= or per_sequence=."
 
 
 class Examination:
-    """`batch` has one sequence a row. The other arguments are those of `Outputs`."""
+    """`kind` names the leak that is looked for, and `batch` has one sequence a row."""
 
     def __init__(
-        self, subject: Subject, batch: Batch, output_mask: OutputMask | None, evidence: list[Probe]
+        self,
+        kind: str,
+        subject: Subject,
+        batch: Batch,
+        output_mask: OutputMask | None,
+        evidence: list[Probe],
     ) -> None:
-        self.subject, self.batch = subject, batch
-        self._output_mask, self._evidence = output_mask, evidence
-        self.outputs = Outputs(subject, batch, output_mask, evidence)
+        self.kind, self.subject, self.batch = kind, subject, batch
+        self.trail = partial(Trail, subject, batch, output_mask)
+        self._find_outputs = partial(Outputs, subject, batch, output_mask, evidence)
+        self.outputs = self._find_outputs()
         self.unchecked = [*self.outputs.left_out]
 
     def modes(self) -> Iterator[None]:
@@ -39,7 +48,7 @@ class Examination:
         for training in (False, True):
             subject.training, subject.resting = training, set()
             if not self.outputs.describes(self._first_run()):
-                self.outputs = Outputs(subject, self.batch, self._output_mask, self._evidence)
+                self.outputs = self._find_outputs()
                 self.unchecked += self.outputs.left_out
             yield
         if random := subject.random_parts(self.batch):
@@ -47,14 +56,14 @@ class Examination:
             if self.outputs.describes(subject.run(self.batch)):
                 yield
 
-    def trail(self) -> Trail:
-        return Trail(self.subject, self.batch, self._output_mask)
-
     def holds(self, probe: Probe) -> bool:
         return not any(self._changes(probe))
 
-    def compare(self, probes: Iterable[Probe], kind: str) -> list[Probe]:
-        """Raise for the first probe that fails. Returns those that the module accepted."""
+    def compare(self, probes: Iterable[Probe], if_refused: str = "") -> list[Probe]:
+        """Raise for the first probe that fails. Returns those that the module accepted.
+
+        `if_refused` is the warning to give if the module refuses a smaller batch.
+        """
         accepted = []
         for probe in probes:
             if self.subject.training and not probe.in_training:
@@ -63,17 +72,18 @@ class Examination:
                 changes = list(self._changes(probe))
             except Exception as error:
                 if probe.narrows:
+                    self.unchecked += [f"{if_refused}: {REFUSED}"] if if_refused else []
                     continue
                 error.add_note(f"Raised while checking whether outputs depend on {probe.cause}.")
                 raise
             accepted.append(probe)
             for key, change in changes:
-                if culprit := self._culprit(probe, key, kind):
+                if culprit := self._culprit(probe, key):
                     finding = f"Real outputs depend on {probe.cause}, {self.subject.mode}."
                     finding += f"\n  {change}"
                     if probe.moves_tokens and self.subject.is_coarse:
                         finding += f"\n  {_COARSE}"
-                    raise leak_error(self.subject.module, kind, finding, culprit)
+                    raise leak_error(self.subject.module, self.kind, finding, culprit)
         return accepted
 
     def check_numbers(self) -> None:
@@ -84,8 +94,8 @@ class Examination:
             reading = self.outputs.read(run, key)
             if (wrong := reading.watched & reading.values.isnan()).any():
                 _, place = worst(wrong.float(), key, axes)
-                run = subject.run(self.batch, trace := Trace())
-                culprit = self.trail().of_symptom(run, trace, lambda r: r.entries.isnan())
+                subject.run(self.batch, trace := Trace())
+                culprit = self.trail().of_symptom(self.batch, trace, lambda r: r.entries.isnan())
                 finding = f"Real outputs are NaN, {subject.mode}, first at {place}."
                 raise leak_error(subject.module, "nan", finding, culprit)
 
@@ -129,7 +139,7 @@ class Examination:
                 size, place = worst(gaps, key, axes, probe.rows)
                 yield key, f"They change by up to {size}, at {place}."
 
-    def _culprit(self, probe: Probe, key: str, kind: str) -> Culprit | None:
+    def _culprit(self, probe: Probe, key: str) -> Culprit | None:
         """Who changed this output. None if the module's own random numbers may have."""
         subject = self.subject
         if not self.holds(replace(probe, after=probe.before)):
@@ -144,7 +154,7 @@ class Examination:
             f"the random code of {names} was checked only with every token in its slot, "
             f"{subject.mode}: it may depend on the amount of padding or on a token's place"
         )
-        return self.trail().of_statistics(probe.before) if kind == "padding" else None
+        return self.trail().of_statistics(probe.before) if self.kind == "padding" else None
 
     def _is_random(self, batch: Batch, key: str) -> bool:
         runs = (self.subject.run(batch, seed=seed, hold_noise=True) for seed in range(16))
@@ -158,6 +168,7 @@ class Examination:
 
 @contextmanager
 def examining(
+    kind: str,
     module: nn.Module,
     call: CallBatch,
     batch: Batch,
@@ -175,17 +186,36 @@ def examining(
         )
     own = None if getattr(module, "ends_time", False) else getattr(module, "output_mask", None)
     method = own if output_mask is None and callable(own) else output_mask
-    declared = None if method is None else lambda mask: method(mask).bool()
+    declared = None if method is None else partial(_output_mask, method)
     with torch.inference_mode(False), torch.no_grad(), without_tf32(), eagerly():
         subject = Subject(module, call, tolerance)
         try:
-            exam = Examination(subject, batch, declared, [*alone_probes(batch), *evidence])
+            exam = Examination(kind, subject, batch, declared, [*alone_probes(batch), *evidence])
             _check_declared(exam, declared, explicit=output_mask is not None)
+            _check_one_row(exam)
             yield exam
         finally:
             subject.restore()
     for message in dict.fromkeys(exam.unchecked):
         warnings.warn(message, stacklevel=4)
+
+
+def _output_mask(method: OutputMask, mask: Tensor) -> Tensor:
+    return (method(mask.flip(0)).flip(0) if is_staircase(mask) else method(mask)).bool()
+
+
+def _check_one_row(exam: Examination) -> None:
+    """An input that the checks do not know of keeps its rows, and its padding is never varied."""
+    try:
+        shapes = exam.subject.run(exam.batch.take([int(exam.batch.lengths.argmax())])).shapes
+    except Exception:
+        exam.unchecked.append(f"a single row was not checked: {REFUSED}. {_OWN_INPUTS}")
+        return
+    for key, axes in exam.outputs.axes.items():
+        if len(shapes.get(key, ())) == len(axes.shape) and shapes[key][axes.batch or 0] > 1:
+            raise ValueError(
+                f"one row alone gives several: {key} has shape {tuple(shapes[key])}. {_OWN_INPUTS}"
+            )
 
 
 def _check_declared(exam: Examination, declared: OutputMask | None, *, explicit: bool) -> None:

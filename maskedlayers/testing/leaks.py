@@ -1,7 +1,8 @@
 """The checks: which probes each one runs, and in which modes."""
 
 import inspect
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -13,17 +14,17 @@ from maskedlayers import KVCache, Layout, MaskedPool, MaskedSequential, as_mask
 from maskedlayers.core.checks import describe
 from maskedlayers.testing import probes
 from maskedlayers.testing.axes import OutputMask
-from maskedlayers.testing.batch import Batch
+from maskedlayers.testing.batch import Batch, X
 from maskedlayers.testing.culprit import Culprit
-from maskedlayers.testing.examination import Examination, examining
-from maskedlayers.testing.gradients import check_input_gradient, check_parameter_gradients
+from maskedlayers.testing.examination import REFUSED, Examination, examining
+from maskedlayers.testing.gradients import check_input_gradients, check_parameter_gradients
 from maskedlayers.testing.report import leak_error, worst
 from maskedlayers.testing.subject import CallBatch
 
-CallModule = Callable[[Any, Tensor, Any], Any]
+CallModule = Callable[..., Any]
+Inputs = Mapping[str, Tensor]
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-_REFUSED = "the module refuses the smaller batch"
 
 
 def check_padding(
@@ -31,6 +32,8 @@ def check_padding(
     x: Tensor,
     mask: Tensor | Layout,
     *,
+    per_token: Inputs | None = None,
+    per_sequence: Inputs | None = None,
     call: CallModule | None = None,
     output_mask: OutputMask | None = None,
     strict: bool = False,
@@ -45,6 +48,9 @@ def check_padding(
     Args:
         x: floats or token ids, (batch, time, ...). The batch is never made wider than this.
         mask: True or 1 at real tokens. If it has no padding, the rows are shortened on the right.
+        per_token: further inputs by name, each (batch, time, ...). They are padded, moved, cut and
+            checked along with `x`, and go to the module, or to `call`, as keywords.
+        per_sequence: further inputs by name, each (batch, ...), which follow their rows.
         call: `call(module, x, mask)`, in place of `module(x, mask)`. Every tensor in the output is
             checked, whether bare or in tuples, lists, dicts and dataclasses.
         output_mask: a function from a bool mask to the output's. Only a module that changes the
@@ -57,19 +63,19 @@ def check_padding(
     >>> x, mask = torch.randn(2, 3, 4), torch.tensor([[1, 1, 1], [1, 0, 0]])
     >>> check_padding(MaskedMeanPool(), x, mask, strict=True)
     """
-    batch = probes.with_padding(_batch(x, mask))
+    batch = probes.with_padding(_batch(x, mask, per_token, per_sequence))
     feed, moves = _with_mask(module, call, mask), probes.move_probes(batch) if strict else ()
-    with examining(module, feed, batch, tolerance, output_mask, moves) as exam:
+    with examining("padding", module, feed, batch, tolerance, output_mask, moves) as exam:
         for _ in exam.modes():
-            exam.compare(probes.content_probes(batch), "padding")
+            exam.compare(probes.content_probes(batch))
             exam.check_numbers()
             _check_amount(exam, strict)
-            check_input_gradient(exam, batch, strict=False)
+            check_input_gradients(exam, batch, strict=False)
         for _ in exam.modes() if strict else ():
             pooled = not all(axes.time for axes in exam.outputs.axes.values())
-            for probe in exam.compare(probes.strict_probes(batch, pooled), "padding"):
+            for probe in exam.compare(probes.strict_probes(batch, pooled)):
                 _check_zeros(exam, probe.after)
-                check_input_gradient(exam, probe.after, strict=True)
+                check_input_gradients(exam, probe.after, strict=True)
                 if exam.holds(probe):  # Otherwise random numbers differ between the two.
                     check_parameter_gradients(exam, probe)
 
@@ -79,30 +85,32 @@ def check_causal(
     x: Tensor,
     mask: Tensor | Layout | None = None,
     *,
+    per_token: Inputs | None = None,
+    per_sequence: Inputs | None = None,
     call: CallModule | None = None,
     output_mask: OutputMask | None = None,
     tolerance: float | None = None,
 ) -> None:
     """Raise `LeakError` if an output depends on a later token. Arguments as for `check_padding`.
 
-    It runs the module four times for each position, so keep `x` short. Without a mask it calls
+    It runs the module several times for each position, so keep `x` short. Without a mask it calls
     `module(x)` if the signature allows; otherwise, and for `call`, the mask is all True.
 
     >>> from maskedlayers import DecoderBlock
     >>> check_causal(DecoderBlock(8, 2), torch.randn(2, 5, 8))
     """
-    if call is None and mask is None and _takes_one_argument(module):
-        call = lambda module, x, _: module(x)  # noqa: E731
-    batch = _batch(x, mask)
+    batch = _batch(x, mask, per_token, per_sequence)
     if batch.lengths.max() < 2:
         raise ValueError("this check would prove nothing: give a row at least two real tokens.")
-    with examining(module, _with_mask(module, call, mask), batch, tolerance, output_mask) as exam:
-        *changed, shortened = probes.future_probes(batch)
+    if call is None and mask is None:
+        with suppress(TypeError, AttributeError):
+            inspect.signature(module.forward).bind(x, **per_token or {}, **per_sequence or {})
+            call = lambda module, x, _, **inputs: module(x, **inputs)  # noqa: E731
+    feed = _with_mask(module, call, mask)
+    with examining("future", module, feed, batch, tolerance, output_mask) as exam:
         for _ in exam.modes():
             _leave_out_pooled(exam)
-            exam.compare(changed, "future")
-            if not exam.subject.training and not exam.compare([shortened], "future"):
-                exam.unchecked.append(f"the number of later tokens was not checked: {_REFUSED}")
+            exam.compare(probes.future_probes(batch), "the number of later tokens was not checked")
             exam.check_numbers()
 
 
@@ -110,30 +118,34 @@ def check_cache(
     model: nn.Module,
     x: Tensor,
     *,
-    call: Callable[[Any, Tensor, Tensor, KVCache | None], Any] | None = None,
+    per_token: Inputs | None = None,
+    per_sequence: Inputs | None = None,
+    call: CallModule | None = None,
     tolerance: float | None = None,
 ) -> None:
     """Raise `LeakError` unless chunks fed through a `KVCache` equal the full pass, in evaluation.
 
     `x` has no padding. It is fed in chunks of several sizes, on even rows and on uneven ones. The
     model is called as `model(x, mask, cache=cache)`, or through `call(model, x, mask, cache)`. For
-    the full pass `cache` is None.
+    the full pass `cache` is None. Each chunk gets its part of `per_token`, and all of
+    `per_sequence`, as keywords.
 
     >>> from maskedlayers.models import GPT
     >>> check_cache(GPT(50, 8, num_heads=2, num_layers=1), torch.randint(50, (2, 9)))
     """
-    feed = call or (lambda model, x, mask, cache: model(x, mask, cache=cache))
-    batch = _batch(x, None)
+    batch = _batch(x, None, per_token, per_sequence)
     if len(batch.x) == 1:  # It takes two rows to be uneven.
         batch = batch.take([0, 0])
 
-    def call_batch(chunk: Batch, cache: KVCache | None) -> Any:
-        return feed(model, chunk.x, chunk.mask, cache)
+    def feed(chunk: Batch, cache: KVCache | None, inputs: Inputs) -> Any:
+        if call is None:
+            return model(chunk.x, chunk.mask, cache=cache, **inputs)
+        return call(model, chunk.x, chunk.mask, cache, **inputs)
 
-    with examining(model, call_batch, batch, tolerance) as exam:
+    with examining("cache", model, feed, batch, tolerance) as exam:
         _leave_out_pooled(exam)
         exam.check_numbers()
-        exam.compare(probes.cache_probes(batch), "cache")
+        exam.compare(probes.cache_probes(batch))
 
 
 def check_documents(
@@ -141,6 +153,8 @@ def check_documents(
     x: Tensor,
     documents: Tensor,
     *,
+    per_token: Inputs | None = None,
+    per_sequence: Inputs | None = None,
     call: CallModule | None = None,
     tolerance: float | None = None,
 ) -> None:
@@ -149,7 +163,8 @@ def check_documents(
     `documents` is (batch, time) integers: 0 marks padding, and a document starts where the id
     changes. The module is called as `module(x, Layout(documents != 0, documents=documents))`, or
     through `call(module, x, documents)`. Its output has the tokens' slots, or else one vector or
-    one row for each document, in reading order.
+    one row for each document, in reading order. A `per_sequence` input has one entry for each
+    document, in that order too.
 
     >>> from maskedlayers import EncoderBlock
     >>> documents = torch.tensor([[1, 1, 2, 2, 2], [1, 2, 2, 0, 0]])
@@ -160,53 +175,67 @@ def check_documents(
             f"documents must be integer ids (batch, time), with 0 at padding, got "
             f"{describe(documents)}. For a mask, use check_padding."
         )
-    feed = call or (lambda module, x, ids: module(x, Layout(ids != 0, documents=ids)))
 
-    def call_batch(batch: Batch, _: KVCache | None) -> Any:
+    def feed(batch: Batch, _: KVCache | None, inputs: Inputs) -> Any:
         ids = batch.mask if batch.documents is None else batch.documents
-        return feed(module, batch.x, ids.to(documents.dtype, copy=True))
+        ids = ids.to(documents.dtype, copy=True)
+        if call is None:
+            return module(batch.x, Layout(ids != 0, documents=ids), **inputs)
+        return call(module, batch.x, ids, **inputs)
 
-    batch = _batch(x, as_mask(documents != 0, x, name="documents"))
-    batch = Batch(batch.x, batch.mask, documents=documents)
+    batch = _batch(x, Layout(documents != 0), per_token, per_sequence, documents)
     apart = batch.apart()
-    if len(apart.mask) == batch.mask.any(1).sum():
+    if len(apart.mask) == len(batch.used_rows):
         raise ValueError("this check would prove nothing: put at least two documents in a row.")
-    with examining(module, call_batch, apart, tolerance) as exam:
-        candidates = list(probes.document_probes(batch))
+    with examining("documents", module, feed, apart, tolerance) as exam:
         for _ in exam.modes():
-            accepted = exam.compare(candidates, "documents")
-            if not exam.subject.training and len(accepted) < len(candidates):
-                exam.unchecked.append(f"not every document was checked alone: {_REFUSED}")
+            exam.compare(probes.document_probes(batch), "not every document was checked alone")
             exam.check_numbers()
 
 
-def _batch(x: Tensor, mask: Tensor | Layout | None) -> Batch:
-    real = as_mask(mask, x).clone()
-    if real.shape[1] < 2 or not real.any() or not x[real].isfinite().all():
+def _batch(
+    x: Tensor,
+    mask: Tensor | Layout | None,
+    per_token: Inputs | None,
+    per_sequence: Inputs | None,
+    documents: Tensor | None = None,
+) -> Batch:
+    real = as_mask(mask, x, name="mask" if documents is None else "documents").clone()
+    tokens = _inputs("per_token", per_token, real.shape) | {X: x.detach().clone()}
+    if (
+        real.shape[1] < 2
+        or not real.any()
+        or not all(t[real].isfinite().all() for t in tokens.values())
+    ):
         raise ValueError(
             f"this check would prove nothing on {int(real.sum())} real tokens in a batch of "
             f"shape {tuple(real.shape)}. It needs two slots or more, and finite real tokens."
         )
-    return Batch(x.detach().clone(), real)
+    batch = Batch(tokens, {}, real, documents)
+    count = len(real if documents is None else batch.apart().mask)
+    return replace(batch, per_sequence=_inputs("per_sequence", per_sequence, (count,)))
+
+
+def _inputs(kind: str, inputs: Inputs | None, shape: tuple[int, ...]) -> dict[str, Tensor]:
+    """Copies of the `per_token` or `per_sequence` inputs, whose shapes must start with `shape`."""
+    if not isinstance(inputs, Mapping | None):
+        raise TypeError(f"{kind} must be a dict from keywords to tensors, got {describe(inputs)}")
+    for name, each in (inputs or {}).items():
+        if not isinstance(each, Tensor) or each.shape[: len(shape)] != shape:
+            raise ValueError(
+                f"{kind}[{name!r}] must have an entry for each {kind.removeprefix('per_')}, so a "
+                f"shape that starts with {tuple(shape)}, got {describe(each)}"
+            )
+    return {name: each.detach().clone() for name, each in (inputs or {}).items()}
 
 
 def _with_mask(
     module: nn.Module, call: CallModule | None, mask: Tensor | Layout | None
 ) -> CallBatch:
     """The module gets its masks in the form and the dtype of the user's."""
-    feed = call or (lambda module, x, mask: module(x, mask))
-    if isinstance(mask, Layout):
-        return lambda batch, _: feed(module, batch.x, Layout(batch.mask))
-    dtype = mask.dtype if isinstance(mask, Tensor) else torch.bool
-    return lambda batch, _: feed(module, batch.x, batch.mask.to(dtype))
-
-
-def _takes_one_argument(module: nn.Module) -> bool:
-    try:
-        inspect.signature(module.forward).bind(None)
-    except (TypeError, AttributeError):
-        return False
-    return True
+    feed, dtype = call or operator.call, getattr(mask, "dtype", torch.bool)
+    form = Layout if isinstance(mask, Layout) else lambda real: real.to(dtype)
+    return lambda batch, _, inputs: feed(module, batch.x, form(batch.mask), **inputs)
 
 
 def _leave_out_pooled(exam: Examination) -> None:
@@ -221,17 +250,22 @@ def _leave_out_pooled(exam: Examination) -> None:
     exam.outputs.axes = timed
 
 
+def _mixes_rows(exam: Examination, probe: probes.Probe) -> bool:
+    """Other rows that change a shape may only decide how much padding the module adds itself."""
+    shapes = (exam.subject.traced(batch).shapes for batch in (probe.before, probe.after))
+    return not exam.holds(probe) and operator.eq(*shapes)
+
+
 def _check_alone(exam: Examination, strict: bool) -> bool:
     """Returns whether the module accepted every row."""
     batch, parts = exam.batch, exam.subject.module.modules()
     rows_mix = False
     with suppress(Exception):  # It may refuse random tokens. Then it gets the stricter probe.
-        rows_mix = not all(map(exam.holds, probes.other_rows_probes(batch)))
+        rows_mix = any(_mixes_rows(exam, probe) for probe in probes.other_rows_probes(batch))
     if rows_mix:
         # A layer that takes the rows for time steps may meet the padding in one order only.
         rows = batch.rows.flatten().flip(0).tolist()
-        turned = probes.content_probes(batch.take(rows))
-        exam.compare([replace(probe, rows=rows) for probe in turned], "padding")
+        exam.compare(probes.content_probes(batch.take(rows), rows))
     # Batch statistics in evaluation are the one good reason to mix them.
     if rows_mix and not strict and all(getattr(p, "track_running_stats", True) for p in parts):
         exam.unchecked.append(
@@ -239,16 +273,16 @@ def _check_alone(exam: Examination, strict: bool) -> bool:
             "against its batch. strict=True names the submodule that mixes them"
         )
     alone = list(probes.alone_probes(batch, rows_mix=rows_mix))
-    return len(exam.compare(alone, "padding")) == len(alone)
+    return len(exam.compare(alone)) == len(alone)
 
 
 def _check_amount(exam: Examination, strict: bool) -> None:
     alone = exam.subject.training or _check_alone(exam, strict)
-    if not exam.compare(probes.amount_probes(exam.batch), "padding"):
+    if not exam.compare(probes.amount_probes(exam.batch)):
         mode = "" if exam.outputs.survey.one_width else f" {exam.subject.mode}"
-        exam.unchecked.append(f"the amount of padding was not checked{mode}: {_REFUSED}")
+        exam.unchecked.append(f"the amount of padding was not checked{mode}: {REFUSED}")
     elif not alone:
-        exam.unchecked.append(f"not every row was checked alone: {_REFUSED}")
+        exam.unchecked.append(f"not every row was checked alone: {REFUSED}")
 
 
 def _check_zeros(exam: Examination, batch: Batch) -> None:

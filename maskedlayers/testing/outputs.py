@@ -48,7 +48,7 @@ class Outputs:
 
     def describes(self, run: Run) -> bool:
         """Whether this run on the user's batch has the same outputs. In training it may not."""
-        return _shapes(run) == _shapes(self.survey.given)
+        return run.shapes == self.survey.given.shapes
 
     def fits(self, run: Run, key: str) -> bool:
         return self.survey.read(run, key, self.axes[key]) is not None
@@ -77,7 +77,7 @@ class Outputs:
 
     def _settle(self, subject: Subject, evidence: list[Probe]) -> None:
         """Take the reading of each output under which the fewest entries are wrong."""
-        variants = {key: self.survey.variants(key, may_pad=key != self.main) for key in self.axes}
+        variants = {key: axes.variants() for key, axes in self.axes.items()}
         errors = {key: [0.0] * len(each) for key, each in variants.items() if len(each) > 1}
         for probe in evidence if errors else ():
             try:
@@ -90,10 +90,6 @@ class Outputs:
                     sums[index] += _share_wrong(a, b, subject.tolerance(moved=True))
         for key, sums in errors.items():
             self.axes[key] = variants[key][sums.index(min(sums))]
-
-
-def _shapes(run: Run) -> dict[str, torch.Size]:
-    return {key: tensor.shape for key, tensor in run.tensors.items()}
 
 
 def _is_plain(axes: Axes, rows: int) -> bool:

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
-from maskedlayers.testing.batch import Batch
+from maskedlayers.testing.batch import Batch, is_staircase
 
 
-@dataclass(frozen=True)
+@dataclass
 class Probe:
     cause: str
     """What differs, to follow "real outputs depend on"."""
@@ -21,6 +22,15 @@ class Probe:
     in_training: bool = True
     narrows: bool = False
     """Whether `after` is smaller than the user's batch, which a right model may refuse."""
+
+    def __post_init__(self) -> None:
+        """Cutting or moving valid rows can leave a staircase. With its rows reversed it is none."""
+        batches = (self.after, *(self.after.past or ()), self.before)
+        comparable = self.before.documents is None and len(self.before.mask) == len(self.after.mask)
+        if comparable and any(is_staircase(batch.mask) for batch in batches):
+            order = [*reversed(range(len(self.before.mask)))]
+            self.before, self.after = self.before.take(order), self.after.take(order)
+            self.rows = self.rows[::-1] if self.rows else order
 
     @property
     def moves_tokens(self) -> bool:
@@ -40,40 +50,37 @@ def with_padding(batch: Batch) -> Batch:
         return batch
     rows, time = batch.mask.shape
     lengths = torch.linspace(time - time // 2, time, rows, device=batch.mask.device).long()
-    return Batch(batch.x, batch.mask & (batch.slots < lengths[:, None]))
+    return batch.within(batch.slots < lengths[:, None])
 
 
-def content_probes(batch: Batch) -> Iterator[Probe]:
+def content_probes(batch: Batch, rows: list[int] | None = None) -> Iterator[Probe]:
     for extreme in (False, True):
         after = batch.altered(~batch.mask, int(extreme), extreme=extreme)
-        yield Probe("what is stored in the padding", batch, after)
+        yield Probe("what is stored in the padding", batch, after, rows)
 
 
 def alone_probes(batch: Batch, *, rows_mix: bool = False) -> Iterator[Probe]:
     """Each row against its real tokens. If `rows_mix`, it has no other row beside it in either."""
-    for row in _used_rows(batch):
-        # In every row, since `call` may bring other inputs that have the batch's size.
-        copies, own = batch.take([row] * len(batch.mask)), batch.rows == row
-        before, after = copies if rows_mix else batch, copies.keep(copies.mask)
-        cause = f"the amount of padding (row {row} in its batch against that row alone)"
+    for row in batch.used_rows:
+        own, cause = batch.rows == row, f"row {row} in its batch against that row alone"
+        before = (batch.take([row] * len(batch.mask)) if rows_mix else batch).watching(own)
+        after = batch.alone(row).watching(own)
         yield Probe(
-            cause, before.watching(own), after.watching(own), in_training=False, narrows=True
+            f"the amount of padding ({cause})", before, after, in_training=False, narrows=True
         )
 
 
 def amount_probes(batch: Batch) -> Iterator[Probe]:
     """The same real tokens with more padding and with less, so that batch statistics agree too."""
-    rows = _used_rows(batch)
-    batch, time = batch.take(rows), len(batch.slots)
-    shortest, middle, longest = (
-        int(f(batch.lengths)) for f in (torch.min, torch.median, torch.max)
-    )
+    rows, time = batch.used_rows, len(batch.slots)
+    batch = batch.take(rows)
+    shortest, middle, longest = (int(f(batch.lengths)) for f in (min, torch.median, max))
     # Very short rows expose a maximum that the padding's zeros can win.
     widths = {longest, middle, shortest, max(shortest // 2, min(shortest, 4)), 1}
     if batch.mask[:, [0, -1]].all():  # With holes alone, every row keeps both its ends.
         widths = {max(width, 2) for width in widths}
     for width in sorted(widths - {time}, reverse=True):
-        before = Batch(batch.x, _shortened(batch, width))
+        before = batch.within(_shortened(batch, width))
         after = before.keep(before.mask | ((~before.mask).cumsum(1) > time - width))
         cause = f"the amount of padding (a batch {width} wide against {time})"
         if width < longest:
@@ -93,21 +100,22 @@ def move_probes(batch: Batch) -> Iterator[Probe]:
 
 def strict_probes(batch: Batch, pooled: bool) -> Iterator[Probe]:
     yield from move_probes(batch)
-    for poison in (torch.nan, torch.inf) if batch.x.is_floating_point() else (-100,):
-        yield Probe(f"{poison} in the padding", batch, batch.filled(~batch.mask, poison))
+    floats = any(each.is_floating_point() for each in batch.per_token.values())
+    for poison in (torch.nan, torch.inf) if floats else (-100,):
+        yield Probe(
+            f"{poison} in the padding", batch, batch.filled(~batch.mask, partial(_poison, poison))
+        )
     # What follows a pool sees an empty row as one more vector, so in training it may count it.
-    after = batch.moved(torch.cat([batch.mask, torch.zeros_like(batch.mask[:1])]))
-    yield Probe("an empty row in the batch", batch, after, in_training=not pooled)
+    more = batch.take([*range(len(batch.mask)), 0])
+    after = more.within(more.rows < len(batch.mask))
+    yield Probe("an empty row in the batch", batch, after.moved(after.mask), in_training=not pooled)
     yield from other_rows_probes(batch)
 
 
 def other_rows_probes(batch: Batch) -> Iterator[Probe]:
     """New values in all rows but the first, and in all but the last."""
-    rows = _used_rows(batch)
-    for row in (rows[0], rows[-1]):
-        before = batch.watching(batch.rows == row)
-        after = before.altered(batch.mask & ~before.watched, 2)
-        yield Probe("the other rows", before, after, in_training=False)
+    for row in (batch.used_rows[0], batch.used_rows[-1]):
+        yield _neighbours_probe("the other rows", batch.watching(batch.rows == row), row)
 
 
 def future_probes(batch: Batch) -> Iterator[Probe]:
@@ -137,7 +145,7 @@ def cache_probes(batch: Batch) -> Iterator[Probe]:
         (prompt, right | later, "uneven rows whose first chunk is padded on the right"),
         (prompt, left | later, "uneven rows whose first chunk is padded on the left"),
     ):
-        whole = Batch(batch.x, mask)
+        whole = batch.within(mask)
         edges = sorted({min(edge, time) for edge in accumulate((0, first, 1, 1, 2, 3, 1, time))})
         past: tuple[Batch, ...] = ()
         for start, stop in pairwise(edges):
@@ -152,13 +160,25 @@ def document_probes(batch: Batch) -> Iterator[Probe]:
     sequences, apart = batch.sequences(), batch.apart()
     each = [batch.watching(sequences == number) for number in range(len(apart.mask))]
     for number, before in enumerate(each):
-        after = before.altered(batch.mask & ~before.watched, number)
-        yield Probe("the other documents", before, after, in_training=False)
+        yield _neighbours_probe("the other documents", before, number)
     for number, before in enumerate(each):
-        padded = apart.take([number])
         cause = "a document's place in its row (against that document alone)"
-        yield Probe(cause, before, padded.keep(padded.mask), in_training=False, narrows=True)
+        yield Probe(cause, before, apart.take([number]).alone(0), in_training=False, narrows=True)
     yield Probe("how the documents are packed (against one document a row)", batch, apart)
+
+
+def _neighbours_probe(cause: str, before: Batch, watched: int) -> Probe:
+    """Every sequence but the `watched` one gets new tokens, and its neighbour's other inputs."""
+    after = before.altered(before.mask & ~before.watched, watched)
+    per_sequence = {
+        name: each[[number if number == watched else number - 1 for number in range(len(each))]]
+        for name, each in before.per_sequence.items()
+    }
+    return Probe(cause, before, replace(after, per_sequence=per_sequence), in_training=False)
+
+
+def _poison(value: float, tensor: Tensor) -> float:
+    return value if tensor.is_floating_point() else -100
 
 
 def _shortened(batch: Batch, length: int) -> Tensor:
@@ -169,7 +189,3 @@ def _shortened(batch: Batch, length: int) -> Tensor:
     if not mask[:, 0].all():
         return mask & (rank > batch.lengths - length)
     return mask & ((rank < length) | (rank == batch.lengths))
-
-
-def _used_rows(batch: Batch) -> list[int]:
-    return batch.mask.any(1).nonzero()[:, 0].tolist()

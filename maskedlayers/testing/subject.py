@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from maskedlayers import KVCache
-from maskedlayers.testing.batch import Batch
+from maskedlayers.testing.batch import Batch, X
 from maskedlayers.testing.probes import Probe
 from maskedlayers.testing.sandbox import Snapshot, Steady, seeded, switch_off_dropout
 from maskedlayers.testing.tracing import Trace, is_dense, leaves
 
-CallBatch = Callable[[Batch, KVCache | None], Any]
+CallBatch = Callable[[Batch, KVCache | None, dict[str, Tensor]], Any]
+"""Runs the module on a batch, given a cache or None, and the keywords that go with `x`."""
 
 # Relative differences that rounding explains: where the tokens stay in their slots, so that the
 # same kernels run, and where they move. A float64 model often has float32 steps.
@@ -40,6 +41,10 @@ class Run:
     objects: dict[str, Any]
     """What else in the output may hold tensors."""
     cache: KVCache | None
+
+    @property
+    def shapes(self) -> dict[str, torch.Size]:
+        return {key: tensor.shape for key, tensor in self.tensors.items()}
 
 
 class Subject:
@@ -88,7 +93,7 @@ class Subject:
                 trace.note_draws()
         tensors = {key: _copy(leaf) for key, leaf in found.items() if is_dense(leaf)}
         objects = {k: v for k, v in found.items() if k not in tensors and not isinstance(v, _PLAIN)}
-        self._dtypes |= {batch.x.dtype, *(tensor.dtype for tensor in tensors.values())}
+        self._dtypes |= {tensor.dtype for tensor in (batch.x, *tensors.values())}
         if torch.is_autocast_enabled(device.type):
             self._dtypes.add(torch.get_autocast_dtype(device.type))
         return Run(batch, tensors, objects, cache)
@@ -99,9 +104,9 @@ class Subject:
         return self.run(probe.before, hold_noise=probe.moves_tokens), after
 
     def traced(self, batch: Batch, trace: Trace | None = None, *, hold_noise: bool = True) -> Run:
-        """A run whose tensors are those between the submodules."""
-        trace = trace or Trace()
-        return replace(self.run(batch, trace, hold_noise=hold_noise), tensors=trace.tensors)
+        """A run whose tensors are also those between the submodules."""
+        run = self.run(batch, trace := trace or Trace(), hold_noise=hold_noise)
+        return replace(run, tensors=run.tensors | trace.tensors)
 
     def random_parts(self, batch: Batch) -> set[str]:
         """The submodules whose own code draws random numbers."""
@@ -114,8 +119,11 @@ class Subject:
         return max(_ROUNDING.get(dtype, _SINGLE)[moved] for dtype in self._dtypes)
 
     def _call(self, batch: Batch, cache: KVCache | None) -> Any:
+        batch = batch.arranged(torch.clone)  # The module may write into its inputs.
+        inputs = {name: each for name, each in batch.per_token.items() if name != X}
+        inputs |= {name: each.clone() for name, each in batch.per_sequence.items()}
         with nullcontext() if cache is None else cache.step():
-            return self.call(replace(batch, x=batch.x.clone(), mask=batch.mask.clone()), cache)
+            return self.call(batch, cache, inputs)
 
 
 def _copy(tensor: Tensor) -> Tensor:

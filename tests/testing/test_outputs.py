@@ -202,3 +202,62 @@ def test_a_layout_reaches_the_module_as_a_layout(x):
 
     check_padding(stack, x, ml.Layout(ml.lengths_to_mask([9, 5, 7], 12)), call=call, strict=True)
     assert seen == {ml.Layout}
+
+
+class Repeat(nn.Module):
+    """Repeats each token as often as its value says, as a speech synthesiser does."""
+
+    def __init__(self, counts, masked=True):
+        super().__init__()
+        self.counts, self.masked, self.conv = counts, masked, nn.Conv1d(8, 8, 3, padding=1)
+
+    def forward(self, x, mask, **inputs):
+        rows = zip(x, mask, self.counts(x, **inputs), strict=True)
+        x, mask = ml.pad_batch([row[m].repeat_interleave(n[m], 0) for row, m, n in rows])
+        x = ml.zero_padding(x + 1, mask) if self.masked else x + 1
+        return self.conv(x.mT).mT, mask
+
+
+def one_to_four(x):
+    return 1 + (x[..., 0] * 5).long() % 4
+
+
+@sides
+@pytest.mark.parametrize(
+    ("counts", "inputs"),
+    [
+        (one_to_four, {}),
+        (lambda x: (x[..., 0] > -0.5).long(), {}),
+        (lambda x, n: n, {"per_token": {"n": torch.arange(36).view(3, 12) ** 2 % 5 + 1}}),
+        (
+            lambda x, n: n.expand(x.shape[:2]),
+            {"per_sequence": {"n": torch.tensor([[1], [3], [2]])}},
+        ),
+    ],
+    ids=["repeated", "dropped", "by a per-token input", "by a per-sequence input"],
+)
+def test_a_length_that_depends_on_the_data_is_followed(counts, inputs, mask, x):
+    check_padding(Repeat(counts), x, mask, **inputs)
+    assert culprit(Repeat(counts, masked=False), x, mask, **inputs) == "conv"
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_padding_that_the_model_adds_itself_is_found_behind_a_pool(seed):
+    def call(model, x, mask):
+        return masked_mean(*model(x, mask))
+
+    x = torch.randn(3, 12, 8, generator=torch.Generator().manual_seed(seed))
+    mask = ml.lengths_to_mask([9, 10, 9], 12)
+    check_padding(Repeat(one_to_four), x, mask, call=call)
+    assert culprit(Repeat(one_to_four, masked=False), x, mask, call=call) == "conv"
+
+
+def test_rows_of_one_length_may_give_outputs_of_several(x):
+    check_padding(Repeat(one_to_four), x, ml.lengths_to_mask([9, 9, 9], 12))
+
+
+def test_a_length_that_depends_on_the_data_is_followed_into_the_future(x):
+    model = Repeat(one_to_four)
+    assert culprit(model, x, RIGHT, check=check_causal) == "conv"
+    model.conv = nn.Sequential(nn.ConstantPad1d((2, 0), 0), nn.Conv1d(8, 8, 3))
+    check_causal(model, x, RIGHT)
