@@ -1,10 +1,13 @@
 """Following a leak down the module tree to the first submodule that shows it."""
 
+import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import chain, pairwise
 
 from torch import Tensor, nn
 
+from maskedlayers import MaskedLayer
 from maskedlayers.testing.axes import OutputMask, Reading, Survey
 from maskedlayers.testing.batch import Batch
 from maskedlayers.testing.probes import Probe
@@ -19,6 +22,8 @@ class Culprit:
     """Submodules just before it, whose outputs could not be read."""
     guessed: bool = False
     """Whether the axes were guessed from their sizes."""
+    withheld: tuple[str, str] | None = None
+    """What it did not pass on, and to which submodule."""
 
 
 class Trail:
@@ -27,12 +32,15 @@ class Trail:
     def __init__(self, subject: Subject, batch: Batch, output_mask: OutputMask | None) -> None:
         self.subject = subject
         self.survey = Survey(subject.traced, batch, output_mask)
+        self._parts = dict(subject.module.named_modules())
 
-    def of_change(self, probe: Probe, output: str) -> Culprit:
+    def of_change(self, probe: Probe, output: str, kind: str) -> Culprit:
         """Who makes `output` differ between the two batches."""
-        subject, trace = self.subject, Trace()
-        before = subject.traced(probe.before, trace, hold_noise=probe.moves_tokens)
-        after = subject.traced(probe.after, hold_noise=probe.moves_tokens)
+        subject, traces = self.subject, (Trace(), Trace())
+        before = subject.traced(probe.before, traces[0], hold_noise=probe.moves_tokens)
+        after = subject.traced(probe.after, traces[1], hold_noise=probe.moves_tokens)
+        # The one with the padding, the documents or the cache.
+        batch, trace = (probe.after, traces[1]) if kind == "cache" else (probe.before, traces[0])
         # A leak may start smaller than it ends. While tokens stay in their slots, even half
         # precision repeats exactly.
         tolerance = subject.tolerance(moved=True) / 4 if probe.moves_tokens else 1e-5
@@ -41,7 +49,7 @@ class Trail:
             return a.shape == b.shape and not differs(a, b, tolerance).any()
 
         def leaks(key: str) -> bool | None:
-            if key not in after.tensors:
+            if key not in before.tensors or key not in after.tensors:
                 return None
             if not probe.moves_tokens and same(before.tensors[key], after.tensors[key]):
                 return False
@@ -53,7 +61,11 @@ class Trail:
             runs = (subject.run(probe.before, Trace(disturb=each)) for each in ("", key))
             return not same(*(run.tensors[output].nan_to_num() for run in runs))
 
-        return self._blame(trace.root, leaks, matters)
+        path, unread = self._follow(trace.root, leaks, matters)
+        for caller, call in pairwise([trace.root, *path]) if kind != "future" else ():
+            if what := self._withheld(call, batch):
+                return Culprit(caller.name, unread, self.survey.one_width, (what, call.name))
+        return Culprit(path[-1].name, unread, self.survey.one_width)
 
     def of_symptom(self, batch: Batch, trace: Trace, shows: Callable[[Reading], Tensor]) -> Culprit:
         """Who first gives a tensor, or a gradient, that `shows` the symptom."""
@@ -63,14 +75,14 @@ class Trail:
             return all(shows(reading).any() for reading in readings) if readings else None
 
         root = _reversed(trace.root) if trace.gradients else trace.root
-        return self._blame(root, leaks, lambda _: False)
+        path, unread = self._follow(root, leaks, lambda _: False)
+        return Culprit(path[-1].name, unread, self.survey.one_width)
 
     def of_statistics(self, batch: Batch) -> Culprit | None:
         """The first batch norm in training that is given padding. No noise can hide this leak."""
         run = self.subject.traced(batch, trace := Trace())
-        parts = dict(self.subject.module.named_modules())
-        for call in trace.root.walk():
-            part = parts[call.name]
+        for call in chain(*trace.calls.values()):
+            part = self._parts[call.name]
             # A subclass with a forward of its own may well know of the mask.
             forward = getattr(part.forward, "__func__", None)
             plain = forward in (nn.BatchNorm1d.forward, nn.SyncBatchNorm.forward)
@@ -81,6 +93,23 @@ class Trail:
                     return Culprit(call.name)
         return None
 
+    def _withheld(self, call: Call, batch: Batch) -> str:
+        """What the submodule has a parameter for and needs on this batch, but was not given."""
+        if call.arguments is None:
+            return ""
+        part, (args, kwargs) = self._parts[call.name], call.arguments
+        names = inspect.signature(part.forward).parameters
+        given = dict.fromkeys(names) | dict(zip(names, args, strict=False)) | kwargs
+        masks = [value for name, value in given.items() if name.endswith("mask")]
+        if batch.past is not None and "cache" in given and given["cache"] is None:
+            return "cache"
+        if batch.documents is not None and isinstance(part, MaskedLayer):
+            bare = (
+                m is None or (isinstance(m, Tensor) and batch.mask.equal(m != 0)) for m in masks
+            )
+            return "Layout" if masks and all(bare) else ""
+        return "mask" if masks and all(m is None for m in masks) and not batch.mask.all() else ""
+
     def _readings(self, run: Run, key: str) -> list[Reading]:
         variants = self.survey.axes[key].variants() if key in self.survey.axes else []
         return [found for axes in variants if (found := self.survey.read(run, key, axes))]
@@ -89,21 +118,19 @@ class Trail:
         """Whether all rows share this tensor, as they do a table of positions."""
         return key in self.survey.axes and self.survey.axes[key].batch is None
 
-    def _blame(
+    def _follow(
         self, call: Call, leaks: Callable[[str], bool | None], matters: Callable[[str], bool]
-    ) -> Culprit:
-        """Within a call that leaks, the first submodule to turn clean input into leaking output.
+    ) -> tuple[list[Call], tuple[str, ...]]:
+        """The calls from this one, which leaks, down to the first to leak; and those left unread.
 
         If a child is handed a leaking tensor, or no child leaks, the caller's own code did it.
         """
         suspect = None
         unread: list[str] = []
         for child in call.children:
-            given = next((leaks(key) for key in child.inputs if not self._is_table(key)), None)
-            if given:
+            inputs = (leaks(key) for key in child.inputs if not self._is_table(key))
+            if given := next(inputs, None):
                 break
-            if given is False:  # What came before did no harm: rotary positions may well shift.
-                suspect, unread = None, []
             made = [leaks(key) for key in child.outputs]
             # A later output, such as an RNN's last state, is often thrown away.
             wrong = [
@@ -111,19 +138,22 @@ class Trail:
                 for key, leaking in zip(child.outputs, made, strict=True)
                 if leaking and (key == child.outputs[0] or matters(key))
             ]
+            # A later input counts only if it does harm: rotary positions may well shift.
+            if wrong and any(inputs):
+                break
+            if given is False:
+                suspect, unread = None, []
             if wrong:
                 suspect = child
                 if not all(map(self._is_table, wrong)):
                     break
             elif made[:1] == [None]:
                 unread.append(child.name)
-        if suspect is None:
-            return Culprit(call.name, tuple(unread), self.survey.one_width)
-        inner = self._blame(suspect, leaks, matters)
-        return replace(inner, unread=(*unread, *inner.unread))
+        path, inner = ([], ()) if suspect is None else self._follow(suspect, leaks, matters)
+        return [call, *path], (*unread, *inner)
 
 
 def _reversed(call: Call) -> Call:
     """The calls as the backward pass meets them."""
     children = [_reversed(child) for child in reversed(call.children)]
-    return Call(call.name, call.outputs[:1], call.inputs, children)
+    return Call(call.name, call.outputs[:1], call.inputs[:1], children)

@@ -148,7 +148,7 @@ class Examination:
                 "from the same global seed. Reset its own generator or state in call=."
             )
         if not (probe.moves_tokens and self._is_random(probe.before, key)):
-            return self.trail().of_change(probe, key)
+            return self.trail().of_change(probe, key, self.kind)
         names = " and ".join(map(called, sorted(subject.random_parts(probe.before))))
         self.unchecked.append(
             f"the random code of {names} was checked only with every token in its slot, "

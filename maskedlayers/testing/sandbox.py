@@ -114,7 +114,7 @@ def eagerly() -> AbstractContextManager:
 
 def switch_off_dropout(part: Any) -> None:
     """By attribute, which also reaches an RNN's kernel and checkpointing's second pass."""
-    if isinstance(part, nn.modules.dropout._DropoutNd):
+    if isinstance(part, _DROPOUT_LAYERS):
         part.p = 0.0
     if isinstance(vars(part).get("dropout"), float):
         part.dropout = 0.0
@@ -154,6 +154,10 @@ class Steady(TorchFunctionMode):
 _DROPOUTS = (
     *(torch.dropout, F.dropout, F.dropout1d, F.dropout2d, F.dropout3d),
     *(F.alpha_dropout, F.feature_alpha_dropout),
+)
+_DROPOUT_LAYERS = (
+    *(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d),
+    *(nn.AlphaDropout, nn.FeatureAlphaDropout),
 )
 _NOISES = (torch.rand, torch.rand_like, torch.randn, torch.randn_like)
 _SET_REQUIRES_GRAD = inspect.getattr_static(torch.Tensor, "requires_grad").__set__

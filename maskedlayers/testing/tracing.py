@@ -1,6 +1,7 @@
 """Recording what goes into and comes out of each submodule in one run."""
 
-from collections import Counter
+import copy
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, is_dataclass
 from functools import partial
@@ -9,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils._pytree import tree_map
 
 from maskedlayers.testing.sandbox import random_state
 
@@ -32,17 +32,15 @@ def is_dense(value: Any) -> bool:
 
 @dataclass
 class Call:
-    """One call of a submodule: the keys of its float tensors, and the calls that it made."""
+    """One call of a submodule: the keys of its tensors, and the calls that it made."""
 
     name: str
     inputs: list[str] = field(default_factory=list)
+    """The floats, and if there are any, then the other tensors."""
     outputs: list[str] = field(default_factory=list)
+    """The floats."""
     children: list["Call"] = field(default_factory=list)
-
-    def walk(self) -> Iterator["Call"]:
-        yield self
-        for child in self.children:
-            yield from child.walk()
+    arguments: tuple[tuple, dict[str, Any]] | None = None
 
 
 class Trace:
@@ -56,8 +54,8 @@ class Trace:
         self.tensors: dict[str, Tensor] = {}
         self.random: set[str] = set()
         """The submodules whose own code drew random numbers."""
+        self.calls: defaultdict[str, list[Call]] = defaultdict(list)
         self._open = [self.root]
-        self._calls: Counter[str] = Counter()
 
     @property
     def current(self) -> str:
@@ -67,8 +65,10 @@ class Trace:
     def attach(self, module: nn.Module, device: torch.device) -> None:
         self._device, self._state = device, random_state(device)
         for name, part in module.named_modules():
-            if name and not isinstance(part, torch.jit.ScriptModule):
-                part.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True)
+            if isinstance(part, torch.jit.ScriptModule):
+                continue
+            part.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True)
+            if name:
                 part.register_forward_hook(self._exit)
 
     def note_draws(self) -> None:
@@ -78,29 +78,35 @@ class Trace:
 
     def _enter(self, name: str, _: nn.Module, args: tuple, kwargs: dict) -> None:
         self.note_draws()
-        self._calls[name] += 1
-        self._open[-1].children.append(call := Call(name))
-        self._open.append(call)
-        call.inputs = [*self._record((*args, *kwargs.values()), "in", limit=1)]
+        if name:  # The root also stands for the code in `call=`, so it is open from the start.
+            self.calls[name].append(call := Call(name))
+            self._open[-1].children.append(call)
+            self._open.append(call)
+            found = self._record((args, kwargs), "in")
+            if floats := _floats(found):
+                call.inputs = floats + [key for key in found if key not in floats]
+        self._open[-1].arguments = args, kwargs
 
     def _exit(self, _: nn.Module, args: tuple, output: Any) -> Any:
         self.note_draws()
-        found = self._record(output, "out", limit=None)
-        self._open.pop().outputs = [*found]
-        if self.disturb in found:
-            return tree_map(lambda t: 2 * t + 1 if t is found[self.disturb] else t, output)
-        return None
+        found = self._record(output, "out")
+        self._open.pop().outputs = _floats(found)
+        if self.disturb not in found:
+            return None
+        # With every leaf in the memo, only the containers are copied.
+        memo = {id(leaf): leaf for _, leaf in leaves(output, "")}
+        return copy.deepcopy(output, memo | {id(found[self.disturb]): 2 * found[self.disturb] + 1})
 
-    def _record(self, value: Any, side: str, limit: int | None) -> dict[str, Tensor]:
-        name = self.current
-        floats = [
-            (key, leaf)
-            for key, leaf in leaves(value, f"{name} {self._calls[name]} {side}")
-            if is_dense(leaf) and leaf.is_floating_point()
-        ][:limit]
-        for key, tensor in floats:
+    def _record(self, value: Any, side: str) -> dict[str, Tensor]:
+        prefix = f"{self.current} {len(self.calls[self.current])} {side}"
+        found = {key: leaf for key, leaf in leaves(value, prefix) if is_dense(leaf)}
+        for key, tensor in found.items():
             if not self.gradients:
                 self.tensors[key] = tensor.detach().clone()
             elif tensor.requires_grad and not isinstance(tensor, nn.Parameter):
                 tensor.register_hook(partial(self.tensors.__setitem__, key))
-        return dict(floats)
+        return found
+
+
+def _floats(tensors: dict[str, Tensor]) -> list[str]:
+    return [key for key, tensor in tensors.items() if tensor.is_floating_point()]

@@ -58,7 +58,7 @@ def test_positions_that_do_not_follow_each_rows_past_are_named(positions, where,
 
 
 @pytest.mark.parametrize("stride", [1, 2])
-def test_a_layer_that_is_not_given_the_cache_is_named(stride):
+def test_the_caller_that_forgets_the_cache_is_named(stride):
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
@@ -71,9 +71,9 @@ def test_a_layer_that_is_not_given_the_cache_is_named(stride):
                 x, self.conv.output_mask(mask) if cache is None else cache.output_mask
             )
 
-    with pytest.raises(LeakError) as caught:
+    with pytest.raises(LeakError, match="No cache was passed to 'block'") as caught:
         check_cache(Model(), torch.randn(3, 12, 8))
-    assert caught.value.culprit == "block.attention"
+    assert caught.value.culprit == ""
 
 
 @pytest.mark.parametrize("stride", [1, 2, 3])

@@ -65,7 +65,7 @@ def test_our_layers_pass(make, documents):
 def test_a_gpt_passes_unless_it_is_given_the_mask_alone():
     model, tokens = GPT(20, 8, num_heads=2, num_layers=2), torch.randint(20, (3, 8))
     check_documents(model, tokens, DOCUMENTS)
-    with pytest.raises(LeakError, match=r"'layers\.2\.attention'"):
+    with pytest.raises(LeakError, match="No Layout was passed to the module itself"):
         check_documents(model, tokens, DOCUMENTS, call=lambda model, x, ids: model(x, ids != 0))
 
 

@@ -72,7 +72,7 @@ PADDING_LEAKS = {
     ),
     "forgotten mask": (
         lambda: Part(lambda x, m, b: b(x), ml.EncoderBlock(8, 2)),
-        "part.inner.attention",
+        "part",
     ),
     "gradient only": (
         lambda: Part(lambda x, m, _: x + (x - x.detach()).sum(1, keepdim=True)),

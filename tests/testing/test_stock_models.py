@@ -62,7 +62,8 @@ def test_a_width_that_equals_the_length_does_not_mislead():
     with pytest.raises(LeakError, match="Unsure") as caught:
         model = transformers.PatchTSTModel(config)
         check_padding(model, x, mask, call=lambda model, x, mask: model(x, mask[..., None]))
-    assert caught.value.culprit == "encoder.layers.0.self_attn"
+    assert caught.value.culprit == "encoder.layers.0"
+    assert "No mask was passed to 'encoder.layers.0.self_attn'" in str(caught.value)
 
 
 def test_a_clip_too_short_for_specaugment_is_checked_without_it():
