@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 
 from maskedlayers.core.batch.layout import Layout
@@ -46,28 +47,26 @@ def record_attention(model: nn.Module) -> Iterator[dict[str, Tensor]]:
             "maskedlayers.convert turns torch's and transformers' into ours."
         )
 
+    def unknown(name: str, reason: str) -> ValueError:
+        return ValueError(f"the weights of {name or 'the layer'} cannot be known, as {reason}")
+
     def before(name: str, layer: Attention, args: tuple, kwargs: dict[str, Any]) -> None:
         if kwargs.get("cache") is not None:
             raise ValueError("record_attention needs whole sequences: run them without a cache")
         if layer.training and layer.dropout:
-            raise ValueError(
-                f"the weights of {name or 'the layer'} cannot be known, as its kernel drops some "
-                "at random. Call model.eval() first."
-            )
+            raise unknown(name, "its kernel drops some at random. Call model.eval() first.")
         weights.pop(name, None)
 
     def after(name: str, *_: Any) -> None:
         if name not in weights:
-            raise ValueError(
-                f"the weights of {name or 'the layer'} cannot be known, as its forward attends by "
-                "itself. Change attention through `project` or `score_bias=` instead."
-            )
+            fix = "Change attention through `project` or `score_bias=` instead."
+            raise unknown(name, f"its forward attends by itself. {fix}")
 
     with ExitStack() as hooks:
         for name, layer in layers:
             pre_hook = layer.register_forward_pre_hook(partial(before, name), with_kwargs=True)
-            hooks.callback(pre_hook.remove)
-            hooks.callback(layer.register_forward_hook(partial(after, name)).remove)
+            hooks.enter_context(pre_hook)
+            hooks.enter_context(layer.register_forward_hook(partial(after, name)))
             hooks.callback(setattr, layer, "_observer", layer._observer)
             layer._observer = partial(weights.__setitem__, name)
         yield weights
@@ -100,14 +99,12 @@ def plot_mask(
     if pairwise is None:
         banded = torch.equal(mask[1:, 1:], mask[:-1, :-1]) and len(mask.unique()) > 1
         pairwise = mask.ndim == 3 or (mask.shape[0] == mask.shape[1] and banded)
-    panels = mask.reshape(-1, *mask.shape[-2:]).float()
-    rows = labels if pairwise and mask.shape[-2] == mask.shape[-1] else None
-    names = ("key", "query") if pairwise else ("time", "row")
+    ticks, legend = {"time": labels, "row": None}, {"real": _OPEN, "padding": _BLOCKED}
+    if pairwise:
+        ticks = {"key": labels, "query": labels if mask.shape[-2] == mask.shape[-1] else None}
+        legend = {"may attend": _OPEN, "blocked": _BLOCKED}
     colors = _matplotlib().colors.ListedColormap([_OPEN])
-    figure, axes, _ = _draw(panels, "row" * (mask.ndim == 3), names, labels, rows, colors, ax)
-    legend = ("may attend", "blocked") if pairwise else ("real", "padding")
-    _legend(figure, axes, ax, dict(zip(legend, (_OPEN, _BLOCKED), strict=True)))
-    return figure
+    return _draw(mask.float(), "row", ticks, colors, legend, ax)[0].figure
 
 
 def plot_attention(
@@ -133,16 +130,14 @@ def plot_attention(
             f"weights must be a non-empty (heads, queries, keys) tensor, got {describe(weights)}. "
             "Pick one row of one layer, as in weights[name][0]."
         )
-    panels = weights.detach().cpu().double().reshape(-1, *weights.shape[-2:])
-    if not (panels.isfinite() & (panels >= 0)).all():
+    if not (weights.isfinite() & (weights >= 0)).all():
         raise ValueError("weights hold negative numbers, NaN or inf. Pass them after the softmax.")
-    if query_labels is None and panels.shape[1] == panels.shape[2]:
+    if query_labels is None and weights.shape[-2] == weights.shape[-1]:
         query_labels = labels
-    names, title = ("key", "query"), "head" * (weights.ndim == 3)
-    figure, axes, image = _draw(panels, title, names, labels, query_labels, "viridis", ax)
-    figure.colorbar(image, ax=axes, label="weight", shrink=0.8)
-    _legend(figure, axes, ax, {"blocked (weight exactly 0)": _BLOCKED})
-    return figure
+    ticks, legend = {"key": labels, "query": query_labels}, {"blocked (weight exactly 0)": _BLOCKED}
+    axes = _draw(weights.detach().cpu().double(), "head", ticks, "viridis", legend, ax)
+    axes[0].figure.colorbar(axes[0].images[-1], ax=axes, label="weight", shrink=0.8)
+    return axes[0].figure
 
 
 def _matplotlib() -> Any:
@@ -156,41 +151,44 @@ def _matplotlib() -> Any:
 
 
 def _draw(
-    panels: Tensor,
-    title: str,
-    names: tuple[str, str],
-    columns: Sequence[object] | None,
-    rows: Sequence[object] | None,
-    colors: Any,
-    ax: Any,
-) -> tuple["Figure", list["Axes"], Any]:
-    """One image for each panel, all on one scale, with zeros in the blocked colour."""
+    cells: Tensor, title: str, ticks: dict[str, Any], colors: Any, legend: dict[str, str], ax: Any
+) -> list[Any]:
+    """Draw ([panels,] height, width) on one scale, with zeros as blocked, and return the Axes.
+
+    `ticks` holds the name and the labels of the horizontal axis, and then those of the vertical.
+    """
     matplotlib = _matplotlib()
-    count, height, width = panels.shape
-    for labels, size in ((columns, width), (rows, height)):
+    panels = rearrange(cells, "... height width -> (...) height width")
+    (across, columns), (down, rows) = ticks.items()
+    for labels, size in ((columns, cells.shape[-1]), (rows, cells.shape[-2])):
         if labels is not None and len(labels) != size:
             raise ValueError(f"got {len(labels)} labels for {size} tokens. Label the padding too.")
-    figure, axes = _axes(count, ax)
+    axes = _axes(len(panels), ax)
 
     # Weights fall as 1 / length, so on a linear scale long sequences would be drawn all dark.
-    top = float(panels.max()) or 1.0
-    norm = matplotlib.colors.PowerNorm(1 if width <= _MAX_TICKS else 1 / 3, 0, top)
+    power = 1 if cells.shape[-1] <= _MAX_TICKS else 1 / 3
+    norm = matplotlib.colors.PowerNorm(power, 0, float(cells.max()) or 1.0)
     colors = matplotlib.colormaps.get_cmap(colors).with_extremes(bad=_BLOCKED)
     for index, (panel, each) in enumerate(zip(panels, axes, strict=True)):
-        cells = panel.masked_fill(panel == 0, torch.nan).numpy()
-        image = each.imshow(cells, cmap=colors, norm=norm, aspect="auto")
-        each.set(xlabel=names[0], ylabel=names[1], title=title and f"{title} {index}")
+        each.imshow(panel.masked_fill(panel == 0, torch.nan).numpy(), colors, norm, aspect="auto")
+        each.set(xlabel=across, ylabel=down, title=f"{title} {index}" if cells.ndim == 3 else "")
         _ticks(each.xaxis, columns, rotation=90)
         _ticks(each.yaxis, rows, rotation=0)
-    return figure, axes, image
+
+    keys = [matplotlib.patches.Patch(facecolor=color, label=name) for name, color in legend.items()]
+    if ax is None:
+        axes[0].figure.legend(handles=keys, loc="outside lower center", ncols=2, frameon=False)
+    else:  # The rest of the figure is the caller's.
+        axes[0].legend(handles=keys, loc="upper right", fontsize=8)
+    return axes
 
 
-def _axes(count: int, ax: Any) -> tuple["Figure", list["Axes"]]:
+def _axes(count: int, ax: Any) -> list[Any]:
     if ax is not None:
         axes = list(getattr(ax, "flat", ax if isinstance(ax, Sequence) else [ax]))
         if len(axes) != count:
             raise ValueError(f"{count} panels need {count} Axes, got {len(axes)}. Or pick a panel.")
-        return axes[0].figure, axes
+        return axes
     if count > _MAX_PANELS:
         raise ValueError(
             f"at most {_MAX_PANELS} panels fit in a figure, got {count}. Pass a slice."
@@ -199,7 +197,7 @@ def _axes(count: int, ax: Any) -> tuple["Figure", list["Axes"]]:
     down = math.ceil(count / across)
     # Not through pyplot, which would need a back end and keep every figure alive.
     figure = _matplotlib().figure.Figure((4 * across + 0.8, 3.8 * down + 0.4), layout="constrained")
-    return figure, [figure.add_subplot(down, across, index + 1) for index in range(count)]
+    return [figure.add_subplot(down, across, index + 1) for index in range(count)]
 
 
 def _ticks(axis: Any, labels: Sequence[object] | None, rotation: int) -> None:
@@ -212,12 +210,3 @@ def _ticks(axis: Any, labels: Sequence[object] | None, rotation: int) -> None:
         "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(labels[i])) for i in shown
     ]
     axis.set_ticks(shown, texts, rotation=rotation, fontsize=8, parse_math=False, usetex=False)
-
-
-def _legend(figure: "Figure", axes: list["Axes"], given: Any, colors: dict[str, str]) -> None:
-    patch = _matplotlib().patches.Patch
-    handles = [patch(facecolor=color, label=label) for label, color in colors.items()]
-    if given is None:
-        figure.legend(handles=handles, loc="outside lower center", ncols=2, frameon=False)
-    else:  # The rest of the figure is the caller's.
-        axes[0].legend(handles=handles, loc="upper right", fontsize=8)
