@@ -67,7 +67,7 @@ class Survey:
         self._declared = _widths(output_mask(batch.mask)) if output_mask else ()
         self._measured: dict[tuple, Shapes | None] = {}
         self.given, longest = run(batch), int(batch.lengths.argmax())
-        more = self._shapes(batch.take([*range(len(batch.mask)), longest]))
+        more = self.shapes(batch.take([*range(len(batch.mask)), longest]))
         rows, length = [batch.alone(row) for row in batch.used_rows], int(batch.lengths.max())
         rows += [batch.alone(longest).cut(0, n) for n in (length - 1, length // 2) if n]
         alone = [(len(row.slots), found) for row in rows if (found := self._alone(row)) is not None]
@@ -82,9 +82,9 @@ class Survey:
             if axes:
                 self.axes[key] = axes
 
-    def read(self, run: Run, key: str, axes: Axes | None = None) -> Reading | None:
+    def reading(self, run: Run, key: str, axes: Axes) -> Reading | None:
         """None if this run's tensor does not fit the axes."""
-        axes, batch, tensor = axes or self.axes[key], run.batch, run.tensors.get(key)
+        batch, tensor = run.batch, run.tensors.get(key)
         if tensor is None or tensor.ndim != len(axes.shape):
             return None
         if batch.documents is not None and axes.batch is not None and axes.batch not in axes.time:
@@ -109,7 +109,8 @@ class Survey:
         real, watched = (mask.to(values.device).expand_as(values) for mask in (real, watched))
         return Reading(values, real, watched)
 
-    def _shapes(self, batch: Batch) -> Shapes | None:
+    def shapes(self, batch: Batch) -> Shapes | None:
+        """Those of the tensors on another batch, or None if the module refuses it."""
         try:
             return self._run(batch).shapes
         except Exception:  # A right model may refuse this shape. The probes say so if it matters.
@@ -120,7 +121,7 @@ class Survey:
         inputs = row.per_token | row.per_sequence
         values = tuple(tuple(each[0].flatten().tolist()) for each in inputs.values())
         if values not in self._measured:
-            self._measured[values] = self._shapes(row)
+            self._measured[values] = self.shapes(row)
         return self._measured[values]
 
     def _place(
@@ -198,9 +199,8 @@ class Survey:
         """The real slots of a time axis, and those of them that the watched tokens add."""
 
         def count(mask: Tensor) -> Tensor:
-            return self._slots(key, axis, rule, batch.within(mask), size).sum(1, True) * mask.any(
-                1, True
-            )
+            slots = self._slots(key, axis, rule, batch.within(mask), size)
+            return slots.sum(1, True) * mask.any(1, True)
 
         real = self._slots(key, axis, rule, batch, size)
         if batch.only is None:

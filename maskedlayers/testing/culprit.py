@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, pairwise
 
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from maskedlayers import MaskedLayer
 from maskedlayers.testing.axes import OutputMask, Reading, Survey
 from maskedlayers.testing.batch import Batch
 from maskedlayers.testing.probes import Probe
-from maskedlayers.testing.subject import Run, Subject, differs
+from maskedlayers.testing.subject import Run, Subject, agree
 from maskedlayers.testing.tracing import Call, Trace
 
 
@@ -26,13 +27,12 @@ class Culprit:
     """What it did not pass on, and to which submodule."""
 
 
-class Trail:
+class Trail(Survey):
     """The tensors between the submodules, and the search among them."""
 
     def __init__(self, subject: Subject, batch: Batch, output_mask: OutputMask | None) -> None:
-        self.subject = subject
-        self.survey = Survey(subject.traced, batch, output_mask)
-        self._parts = dict(subject.module.named_modules())
+        super().__init__(subject.traced, batch, output_mask)
+        self.subject, self._parts = subject, dict(subject.module.named_modules())
 
     def of_change(self, probe: Probe, output: str, kind: str) -> Culprit:
         """Who makes `output` differ between the two batches."""
@@ -44,9 +44,7 @@ class Trail:
         # A leak may start smaller than it ends. While tokens stay in their slots, even half
         # precision repeats exactly.
         tolerance = subject.tolerance(moved=True) / 4 if probe.moves_tokens else 1e-5
-
-        def same(a: Tensor, b: Tensor) -> bool:
-            return a.shape == b.shape and not differs(a, b, tolerance).any()
+        same = partial(agree, tolerance=tolerance)
 
         def leaks(key: str) -> bool | None:
             if key not in before.tensors or key not in after.tensors:
@@ -54,8 +52,8 @@ class Trail:
             if not probe.moves_tokens and same(before.tensors[key], after.tensors[key]):
                 return False
             pairs = zip(self._readings(before, key), self._readings(after, key), strict=False)
-            agree = [same(a.entries, b.entries) for a, b in pairs]
-            return not any(agree) if agree else None
+            verdicts = [same(a.entries, b.entries) for a, b in pairs]
+            return not any(verdicts) if verdicts else None
 
         def matters(key: str) -> bool:
             runs = (subject.run(probe.before, Trace(disturb=each)) for each in ("", key))
@@ -64,8 +62,8 @@ class Trail:
         path, unread = self._follow(trace.root, leaks, matters)
         for caller, call in pairwise([trace.root, *path]) if kind != "future" else ():
             if what := self._withheld(call, batch):
-                return Culprit(caller.name, unread, self.survey.one_width, (what, call.name))
-        return Culprit(path[-1].name, unread, self.survey.one_width)
+                return Culprit(caller.name, unread, self.one_width, (what, call.name))
+        return Culprit(path[-1].name, unread, self.one_width)
 
     def of_symptom(self, batch: Batch, trace: Trace, shows: Callable[[Reading], Tensor]) -> Culprit:
         """Who first gives a tensor, or a gradient, that `shows` the symptom."""
@@ -76,7 +74,7 @@ class Trail:
 
         root = _reversed(trace.root) if trace.gradients else trace.root
         path, unread = self._follow(root, leaks, lambda _: False)
-        return Culprit(path[-1].name, unread, self.survey.one_width)
+        return Culprit(path[-1].name, unread, self.one_width)
 
     def of_statistics(self, batch: Batch) -> Culprit | None:
         """The first batch norm in training that is given padding. No noise can hide this leak."""
@@ -88,7 +86,7 @@ class Trail:
             plain = forward in (nn.BatchNorm1d.forward, nn.SyncBatchNorm.forward)
             for key in call.inputs if plain and part.training else ():
                 readings = self._readings(run, key)
-                timed = readings and self.survey.axes[key].time
+                timed = readings and self.axes[key].time
                 if timed and readings[0].real.sum() < run.tensors[key].numel():
                     return Culprit(call.name)
         return None
@@ -101,22 +99,21 @@ class Trail:
         names = inspect.signature(part.forward).parameters
         given = dict.fromkeys(names) | dict(zip(names, args, strict=False)) | kwargs
         masks = [value for name, value in given.items() if name.endswith("mask")]
+        absent = bool(masks) and all(mask is None for mask in masks)
         if batch.past is not None and "cache" in given and given["cache"] is None:
             return "cache"
         if batch.documents is not None and isinstance(part, MaskedLayer):
-            bare = (
-                m is None or (isinstance(m, Tensor) and batch.mask.equal(m != 0)) for m in masks
-            )
-            return "Layout" if masks and all(bare) else ""
-        return "mask" if masks and all(m is None for m in masks) and not batch.mask.all() else ""
+            whole = (isinstance(mask, Tensor) and batch.mask.equal(mask != 0) for mask in masks)
+            return "Layout" if absent or any(whole) else ""
+        return "mask" if absent and not batch.mask.all() else ""
 
     def _readings(self, run: Run, key: str) -> list[Reading]:
-        variants = self.survey.axes[key].variants() if key in self.survey.axes else []
-        return [found for axes in variants if (found := self.survey.read(run, key, axes))]
+        variants = self.axes[key].variants() if key in self.axes else []
+        return [found for axes in variants if (found := self.reading(run, key, axes))]
 
     def _is_table(self, key: str) -> bool:
         """Whether all rows share this tensor, as they do a table of positions."""
-        return key in self.survey.axes and self.survey.axes[key].batch is None
+        return key in self.axes and self.axes[key].batch is None
 
     def _follow(
         self, call: Call, leaks: Callable[[str], bool | None], matters: Callable[[str], bool]

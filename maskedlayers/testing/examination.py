@@ -17,7 +17,7 @@ from maskedlayers.testing.outputs import Outputs
 from maskedlayers.testing.probes import Probe, alone_probes
 from maskedlayers.testing.report import called, leak_error, worst
 from maskedlayers.testing.sandbox import eagerly, without_tf32
-from maskedlayers.testing.subject import CallBatch, Run, Subject, differs
+from maskedlayers.testing.subject import CallBatch, Run, Subject, agree, differs
 from maskedlayers.testing.tracing import Trace
 
 _COARSE = "Unsure: half precision can flip a choice, such as a router's. Confirm it in float32."
@@ -26,21 +26,51 @@ _OWN_INPUTS = "If call= brings tensors of its own, pass them as per_token= or pe
 
 
 class Examination:
-    """`kind` names the leak that is looked for, and `batch` has one sequence a row."""
+    """One check of one module. `kind` names the leak, and `batch` has one sequence a row.
+
+    A right model also passes the probes in `evidence`, which help to tell its real outputs.
+    """
 
     def __init__(
         self,
         kind: str,
-        subject: Subject,
+        module: nn.Module,
+        call: CallBatch,
         batch: Batch,
-        output_mask: OutputMask | None,
-        evidence: list[Probe],
+        tolerance: float | None,
+        output_mask: OutputMask | None = None,
+        evidence: Iterable[Probe] = (),
     ) -> None:
-        self.kind, self.subject, self.batch = kind, subject, batch
-        self.trail = partial(Trail, subject, batch, output_mask)
-        self._find_outputs = partial(Outputs, subject, batch, output_mask, evidence)
-        self.outputs = self._find_outputs()
-        self.unchecked = [*self.outputs.left_out]
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"module must be an nn.Module, got {describe(module)}")
+        if output_mask is not None and not callable(output_mask):
+            raise TypeError(
+                "output_mask must be a function from a mask to the output's, since the check "
+                f"varies the mask, got {describe(output_mask)}"
+            )
+        own = None if getattr(module, "ends_time", False) else getattr(module, "output_mask", None)
+        method, self._explicit = output_mask or own, output_mask is not None
+        self._declared = partial(_output_mask, method) if callable(method) else None
+        self.kind, self.subject, self.batch = kind, Subject(module, call, tolerance), batch
+        self._evidence = [*alone_probes(batch), *evidence]
+        self.unchecked: list[str] = []
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Leaves the module as it was, and after a pass warns of what went unchecked."""
+        with torch.inference_mode(False), torch.no_grad(), without_tf32(), eagerly():
+            try:
+                self._find_outputs()
+                self._check_declared()
+                self._check_one_row()
+                yield
+            finally:
+                self.subject.restore()
+        for message in dict.fromkeys(self.unchecked):
+            warnings.warn(message, stacklevel=4)
+
+    def trail(self) -> Trail:
+        return Trail(self.subject, self.batch, self._declared)
 
     def modes(self) -> Iterator[None]:
         """Evaluation, training, and training with any submodules that are random at rest."""
@@ -48,8 +78,7 @@ class Examination:
         for training in (False, True):
             subject.training, subject.resting = training, set()
             if not self.outputs.describes(self._first_run()):
-                self.outputs = self._find_outputs()
-                self.unchecked += self.outputs.left_out
+                self._find_outputs()
             yield
         if random := subject.random_parts(self.batch):
             subject.resting |= random
@@ -64,9 +93,9 @@ class Examination:
 
         `if_refused` is the warning to give if the module refuses a smaller batch.
         """
-        accepted = []
+        subject, accepted = self.subject, []
         for probe in probes:
-            if self.subject.training and not probe.in_training:
+            if subject.training and not probe.in_training:
                 continue
             try:
                 changes = list(self._changes(probe))
@@ -79,11 +108,10 @@ class Examination:
             accepted.append(probe)
             for key, change in changes:
                 if culprit := self._culprit(probe, key):
-                    finding = f"Real outputs depend on {probe.cause}, {self.subject.mode}."
-                    finding += f"\n  {change}"
-                    if probe.moves_tokens and self.subject.is_coarse:
+                    finding = f"Real outputs depend on {probe.cause}, {subject.mode}.\n  {change}"
+                    if probe.moves_tokens and subject.is_coarse:
                         finding += f"\n  {_COARSE}"
-                    raise leak_error(self.subject.module, self.kind, finding, culprit)
+                    raise leak_error(subject.module, self.kind, finding, culprit)
         return accepted
 
     def check_numbers(self) -> None:
@@ -98,6 +126,31 @@ class Examination:
                 culprit = self.trail().of_symptom(self.batch, trace, lambda r: r.entries.isnan())
                 finding = f"Real outputs are NaN, {subject.mode}, first at {place}."
                 raise leak_error(subject.module, "nan", finding, culprit)
+
+    def _find_outputs(self) -> None:
+        self.outputs = Outputs(self.subject, self.batch, self._declared, self._evidence)
+        self.unchecked += self.outputs.left_out
+
+    def _check_declared(self) -> None:
+        placed, main = self.outputs.axes.values(), self.outputs.axes[self.outputs.main]
+        if self._declared is None or any("declared" in axes.time.values() for axes in placed):
+            return
+        shape = tuple(self._declared(self.batch.mask).shape)
+        problem = f"output_mask gives shape {shape}, which fits no time axis of {tuple(main.shape)}"
+        if self._explicit:
+            raise ValueError(f"{problem}. Correct it, or leave it out if the output is pooled.")
+        if main.time:
+            self.unchecked.append(f"the module's {problem}. Correct it, unless call= resizes it")
+
+    def _check_one_row(self) -> None:
+        """An input that the checks do not know of keeps its rows, and is never varied."""
+        shapes = self.outputs.shapes(self.batch.take([int(self.batch.lengths.argmax())])) or {}
+        if not shapes:
+            self.unchecked.append(f"a single row was not checked: {REFUSED}. {_OWN_INPUTS}")
+        for key, axes in self.outputs.axes.items():
+            shape = tuple(shapes.get(key, ()))
+            if len(shape) == len(axes.shape) and shape[axes.batch or 0] > 1:
+                raise ValueError(f"one row alone gives several: {key} is {shape}. {_OWN_INPUTS}")
 
     def _first_run(self) -> Run:
         """A submodule that refuses this batch in training, as SpecAugment may, is put at rest."""
@@ -119,7 +172,7 @@ class Examination:
         outputs, runs = self.outputs, self.subject.run_both(probe)
         tolerance = self.subject.tolerance(moved=probe.moves_tokens)
         for key, axes in outputs.axes.items():
-            if key != outputs.main and not all(outputs.fits(run, key) for run in runs):
+            if key != outputs.main and not all(outputs.reading(run, key, axes) for run in runs):
                 self.unchecked.append(f"{key} was not fully checked: its shape is irregular")
                 continue
             before, after = (outputs.read(run, key) for run in runs)
@@ -160,75 +213,8 @@ class Examination:
         runs = (self.subject.run(batch, seed=seed, hold_noise=True) for seed in range(16))
         entries = (self.outputs.read(run, key).entries for run in runs)
         first, tolerance = next(entries), self.subject.tolerance(moved=False)
-        return any(
-            first.shape != other.shape or differs(first, other, tolerance).any()
-            for other in entries
-        )
-
-
-@contextmanager
-def examining(
-    kind: str,
-    module: nn.Module,
-    call: CallBatch,
-    batch: Batch,
-    tolerance: float | None,
-    output_mask: OutputMask | None = None,
-    evidence: Iterable[Probe] = (),
-) -> Iterator[Examination]:
-    """Leaves the module as it was, and after a pass warns of what went unchecked."""
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"module must be an nn.Module, got {describe(module)}")
-    if output_mask is not None and not callable(output_mask):
-        raise TypeError(
-            "output_mask must be a function from a mask to the output's, since the check varies "
-            f"the mask, got {describe(output_mask)}"
-        )
-    own = None if getattr(module, "ends_time", False) else getattr(module, "output_mask", None)
-    method = own if output_mask is None and callable(own) else output_mask
-    declared = None if method is None else partial(_output_mask, method)
-    with torch.inference_mode(False), torch.no_grad(), without_tf32(), eagerly():
-        subject = Subject(module, call, tolerance)
-        try:
-            exam = Examination(kind, subject, batch, declared, [*alone_probes(batch), *evidence])
-            _check_declared(exam, declared, explicit=output_mask is not None)
-            _check_one_row(exam)
-            yield exam
-        finally:
-            subject.restore()
-    for message in dict.fromkeys(exam.unchecked):
-        warnings.warn(message, stacklevel=4)
+        return not all(agree(first, other, tolerance) for other in entries)
 
 
 def _output_mask(method: OutputMask, mask: Tensor) -> Tensor:
     return (method(mask.flip(0)).flip(0) if is_staircase(mask) else method(mask)).bool()
-
-
-def _check_one_row(exam: Examination) -> None:
-    """An input that the checks do not know of keeps its rows, and its padding is never varied."""
-    try:
-        shapes = exam.subject.run(exam.batch.take([int(exam.batch.lengths.argmax())])).shapes
-    except Exception:
-        exam.unchecked.append(f"a single row was not checked: {REFUSED}. {_OWN_INPUTS}")
-        return
-    for key, axes in exam.outputs.axes.items():
-        if len(shapes.get(key, ())) == len(axes.shape) and shapes[key][axes.batch or 0] > 1:
-            raise ValueError(
-                f"one row alone gives several: {key} has shape {tuple(shapes[key])}. {_OWN_INPUTS}"
-            )
-
-
-def _check_declared(exam: Examination, declared: OutputMask | None, *, explicit: bool) -> None:
-    main, placed = exam.outputs.axes[exam.outputs.main], exam.outputs.axes.values()
-    if declared is None or any("declared" in axes.time.values() for axes in placed):
-        return
-    problem = (
-        f"output_mask gives shape {tuple(declared(exam.batch.mask).shape)}, which fits no time "
-        f"axis of the output's {tuple(main.shape)}"
-    )
-    if explicit:
-        raise ValueError(f"{problem}. Correct it, or leave it out if the output is pooled.")
-    if main.time:
-        exam.unchecked.append(
-            f"the module's {problem}. Correct it, unless call= changed the length"
-        )

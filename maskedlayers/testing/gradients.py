@@ -1,5 +1,7 @@
 """The checks on the backward pass."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -54,7 +56,7 @@ def _largest(gradient: Tensor) -> float:
 
 @torch.enable_grad()
 def _gradients(
-    exam: Examination, batch: Batch, tensors: dict[str, Tensor], trace: Trace | None = None
+    exam: Examination, batch: Batch, tensors: Mapping[str, Tensor], trace: Trace | None = None
 ) -> dict[str, Tensor]:
     """Those of a fixed mix of the real outputs, for each of `tensors` that takes one."""
     if not any(tensor.is_floating_point() for tensor in tensors.values()):

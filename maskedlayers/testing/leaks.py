@@ -16,13 +16,14 @@ from maskedlayers.testing import probes
 from maskedlayers.testing.axes import OutputMask
 from maskedlayers.testing.batch import Batch, X
 from maskedlayers.testing.culprit import Culprit
-from maskedlayers.testing.examination import REFUSED, Examination, examining
+from maskedlayers.testing.examination import REFUSED, Examination
 from maskedlayers.testing.gradients import check_input_gradients, check_parameter_gradients
 from maskedlayers.testing.report import leak_error, worst
 from maskedlayers.testing.subject import CallBatch
 
 CallModule = Callable[..., Any]
-Inputs = Mapping[str, Tensor]
+Inputs = Mapping[str, Tensor] | None
+Mask = Tensor | Layout | None
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -32,8 +33,8 @@ def check_padding(
     x: Tensor,
     mask: Tensor | Layout,
     *,
-    per_token: Inputs | None = None,
-    per_sequence: Inputs | None = None,
+    per_token: Inputs = None,
+    per_sequence: Inputs = None,
     call: CallModule | None = None,
     output_mask: OutputMask | None = None,
     strict: bool = False,
@@ -65,7 +66,8 @@ def check_padding(
     """
     batch = probes.with_padding(_batch(x, mask, per_token, per_sequence))
     feed, moves = _with_mask(module, call, mask), probes.move_probes(batch) if strict else ()
-    with examining("padding", module, feed, batch, tolerance, output_mask, moves) as exam:
+    exam = Examination("padding", module, feed, batch, tolerance, output_mask, moves)
+    with exam.running():
         for _ in exam.modes():
             exam.compare(probes.content_probes(batch))
             exam.check_numbers()
@@ -74,7 +76,7 @@ def check_padding(
         for _ in exam.modes() if strict else ():
             pooled = not all(axes.time for axes in exam.outputs.axes.values())
             for probe in exam.compare(probes.strict_probes(batch, pooled)):
-                _check_zeros(exam, probe.after)
+                _check_zeros(exam, probe)
                 check_input_gradients(exam, probe.after, strict=True)
                 if exam.holds(probe):  # Otherwise random numbers differ between the two.
                     check_parameter_gradients(exam, probe)
@@ -83,10 +85,10 @@ def check_padding(
 def check_causal(
     module: nn.Module,
     x: Tensor,
-    mask: Tensor | Layout | None = None,
+    mask: Mask = None,
     *,
-    per_token: Inputs | None = None,
-    per_sequence: Inputs | None = None,
+    per_token: Inputs = None,
+    per_sequence: Inputs = None,
     call: CallModule | None = None,
     output_mask: OutputMask | None = None,
     tolerance: float | None = None,
@@ -107,7 +109,8 @@ def check_causal(
             inspect.signature(module.forward).bind(x, **per_token or {}, **per_sequence or {})
             call = lambda module, x, _, **inputs: module(x, **inputs)  # noqa: E731
     feed = _with_mask(module, call, mask)
-    with examining("future", module, feed, batch, tolerance, output_mask) as exam:
+    exam = Examination("future", module, feed, batch, tolerance, output_mask)
+    with exam.running():
         for _ in exam.modes():
             _leave_out_pooled(exam)
             exam.compare(probes.future_probes(batch), "the number of later tokens was not checked")
@@ -118,8 +121,8 @@ def check_cache(
     model: nn.Module,
     x: Tensor,
     *,
-    per_token: Inputs | None = None,
-    per_sequence: Inputs | None = None,
+    per_token: Inputs = None,
+    per_sequence: Inputs = None,
     call: CallModule | None = None,
     tolerance: float | None = None,
 ) -> None:
@@ -137,12 +140,13 @@ def check_cache(
     if len(batch.x) == 1:  # It takes two rows to be uneven.
         batch = batch.take([0, 0])
 
-    def feed(chunk: Batch, cache: KVCache | None, inputs: Inputs) -> Any:
+    def feed(chunk: Batch, cache: KVCache | None, inputs: dict[str, Tensor]) -> Any:
         if call is None:
             return model(chunk.x, chunk.mask, cache=cache, **inputs)
         return call(model, chunk.x, chunk.mask, cache, **inputs)
 
-    with examining("cache", model, feed, batch, tolerance) as exam:
+    exam = Examination("cache", model, feed, batch, tolerance)
+    with exam.running():
         _leave_out_pooled(exam)
         exam.check_numbers()
         exam.compare(probes.cache_probes(batch))
@@ -153,8 +157,8 @@ def check_documents(
     x: Tensor,
     documents: Tensor,
     *,
-    per_token: Inputs | None = None,
-    per_sequence: Inputs | None = None,
+    per_token: Inputs = None,
+    per_sequence: Inputs = None,
     call: CallModule | None = None,
     tolerance: float | None = None,
 ) -> None:
@@ -176,7 +180,7 @@ def check_documents(
             f"{describe(documents)}. For a mask, use check_padding."
         )
 
-    def feed(batch: Batch, _: KVCache | None, inputs: Inputs) -> Any:
+    def feed(batch: Batch, _: KVCache | None, inputs: dict[str, Tensor]) -> Any:
         ids = batch.mask if batch.documents is None else batch.documents
         ids = ids.to(documents.dtype, copy=True)
         if call is None:
@@ -187,26 +191,20 @@ def check_documents(
     apart = batch.apart()
     if len(apart.mask) == len(batch.used_rows):
         raise ValueError("this check would prove nothing: put at least two documents in a row.")
-    with examining("documents", module, feed, apart, tolerance) as exam:
+    exam = Examination("documents", module, feed, apart, tolerance)
+    with exam.running():
         for _ in exam.modes():
             exam.compare(probes.document_probes(batch), "not every document was checked alone")
             exam.check_numbers()
 
 
 def _batch(
-    x: Tensor,
-    mask: Tensor | Layout | None,
-    per_token: Inputs | None,
-    per_sequence: Inputs | None,
-    documents: Tensor | None = None,
+    x: Tensor, mask: Mask, per_token: Inputs, per_sequence: Inputs, documents: Tensor | None = None
 ) -> Batch:
     real = as_mask(mask, x, name="mask" if documents is None else "documents").clone()
     tokens = _inputs("per_token", per_token, real.shape) | {X: x.detach().clone()}
-    if (
-        real.shape[1] < 2
-        or not real.any()
-        or not all(t[real].isfinite().all() for t in tokens.values())
-    ):
+    finite = all(each[real].isfinite().all() for each in tokens.values())
+    if real.shape[1] < 2 or not real.any() or not finite:
         raise ValueError(
             f"this check would prove nothing on {int(real.sum())} real tokens in a batch of "
             f"shape {tuple(real.shape)}. It needs two slots or more, and finite real tokens."
@@ -216,7 +214,7 @@ def _batch(
     return replace(batch, per_sequence=_inputs("per_sequence", per_sequence, (count,)))
 
 
-def _inputs(kind: str, inputs: Inputs | None, shape: tuple[int, ...]) -> dict[str, Tensor]:
+def _inputs(kind: str, inputs: Inputs, shape: tuple[int, ...]) -> dict[str, Tensor]:
     """Copies of the `per_token` or `per_sequence` inputs, whose shapes must start with `shape`."""
     if not isinstance(inputs, Mapping | None):
         raise TypeError(f"{kind} must be a dict from keywords to tensors, got {describe(inputs)}")
@@ -229,9 +227,7 @@ def _inputs(kind: str, inputs: Inputs | None, shape: tuple[int, ...]) -> dict[st
     return {name: each.detach().clone() for name, each in (inputs or {}).items()}
 
 
-def _with_mask(
-    module: nn.Module, call: CallModule | None, mask: Tensor | Layout | None
-) -> CallBatch:
+def _with_mask(module: nn.Module, call: CallModule | None, mask: Mask) -> CallBatch:
     """The module gets its masks in the form and the dtype of the user's."""
     feed, dtype = call or operator.call, getattr(mask, "dtype", torch.bool)
     form = Layout if isinstance(mask, Layout) else lambda real: real.to(dtype)
@@ -242,7 +238,7 @@ def _leave_out_pooled(exam: Examination) -> None:
     timed = {key: axes for key, axes in exam.outputs.axes.items() if axes.time}
     if not timed:
         fix = "Check the layers before the pool."
-        if exam.outputs.survey.one_width:
+        if exam.outputs.one_width:
             fix += " If it is not pooled, but has a length of its own, pass output_mask=."
         raise ValueError(f"a pooled output has no earlier and later to compare. {fix}")
     pooled = [key for key in exam.outputs.axes if key not in timed]
@@ -279,20 +275,20 @@ def _check_alone(exam: Examination, strict: bool) -> bool:
 def _check_amount(exam: Examination, strict: bool) -> None:
     alone = exam.subject.training or _check_alone(exam, strict)
     if not exam.compare(probes.amount_probes(exam.batch)):
-        mode = "" if exam.outputs.survey.one_width else f" {exam.subject.mode}"
+        mode = "" if exam.outputs.one_width else f" {exam.subject.mode}"
         exam.unchecked.append(f"the amount of padding was not checked{mode}: {REFUSED}")
     elif not alone:
         exam.unchecked.append(f"not every row was checked alone: {REFUSED}")
 
 
-def _check_zeros(exam: Examination, batch: Batch) -> None:
-    subject, axes = exam.subject, exam.outputs.axes[exam.outputs.main]
-    reading = exam.outputs.read(subject.run(batch), exam.outputs.main)
+def _check_zeros(exam: Examination, probe: probes.Probe) -> None:
+    subject, main, axes = exam.subject, exam.outputs.main, exam.outputs.axes[exam.outputs.main]
+    reading = exam.outputs.read(subject.run(probe.after), main)
     # The contract ends at a pool, and what follows one may add a bias to an empty row.
     stacked = any(isinstance(m, MaskedSequential) and m.ends_time for m in subject.module.modules())
     may_follow = not axes.time and (stacked or not isinstance(subject.module, MaskedPool))
     values = reading.values
     if (wrong := ~reading.real & (~values.isfinite() if may_follow else values != 0)).any():
-        gap, place = worst(torch.where(wrong, values.float().abs(), 0), exam.outputs.main, axes)
+        gap, place = worst(torch.where(wrong, values.float().abs(), 0), main, axes, probe.rows)
         finding = f"Padded outputs are not zero, {subject.mode}: up to {gap}, at {place}."
         raise leak_error(subject.module, "zero", finding, Culprit(""))

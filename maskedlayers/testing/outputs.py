@@ -1,5 +1,8 @@
 """Which tensors in a module's output can be checked, and which of their entries are real."""
 
+from contextlib import suppress
+from functools import partial
+
 import torch
 
 from maskedlayers.core.checks import describe
@@ -9,7 +12,7 @@ from maskedlayers.testing.probes import Probe
 from maskedlayers.testing.subject import Run, Subject, differs
 
 
-class Outputs:
+class Outputs(Survey):
     """`axes` holds those that can be checked, and `left_out` says why the others cannot.
 
     A right model passes the probes in `evidence`, so they tell what the shapes leave open.
@@ -18,22 +21,16 @@ class Outputs:
     def __init__(
         self, subject: Subject, batch: Batch, output_mask: OutputMask | None, evidence: list[Probe]
     ) -> None:
-        self.survey = survey = Survey(subject.run, batch, output_mask)
-        self.axes = {key: a for key, a in survey.axes.items() if _is_plain(a, len(batch.mask))}
-        found = survey.given.tensors | survey.given.objects
+        super().__init__(subject.run, batch, output_mask)
+        self.axes = {key: a for key, a in self.axes.items() if _is_plain(a, len(batch.mask))}
+        found = self.given.tensors | self.given.objects
         # A loss may come before the main output.
-        self.main = next((key for key, t in survey.given.tensors.items() if t.ndim), "")
+        self.main = next((key for key, shape in self.given.shapes.items() if shape), "")
         if self.main not in self.axes:
             fix = "Use call= to return a tensor with the batch first."
-            if self.main and survey.one_width:
-                fix = (
-                    "It refuses narrower input, so pass output_mask=, from a mask to the output's."
-                )
-            output = found.get(self.main, next(iter(found.values()), None))
-            raise ValueError(
-                f"cannot tell which outputs are real: for an input of shape {tuple(batch.x.shape)} "
-                f"the module returns {describe(output)}. {fix}"
-            )
+            if self.main and self.one_width:
+                fix = "It refuses narrower input, so pass output_mask=, which gives its mask."
+            raise _unreadable(self.given, self.main or next(iter(found), "output"), fix)
         self.left_out = [
             f"{key} was not checked: it is {describe(value)}, whose axes are unknown"
             for key, value in found.items()
@@ -48,48 +45,48 @@ class Outputs:
 
     def describes(self, run: Run) -> bool:
         """Whether this run on the user's batch has the same outputs. In training it may not."""
-        return run.shapes == self.survey.given.shapes
-
-    def fits(self, run: Run, key: str) -> bool:
-        return self.survey.read(run, key, self.axes[key]) is not None
+        return run.shapes == self.given.shapes
 
     def read(self, run: Run, key: str) -> Reading:
-        if (reading := self.survey.read(run, key, self.axes[key])) is None:
-            raise ValueError(
-                f"cannot tell which entries of {key} are real: for an input of shape "
-                f"{tuple(run.batch.x.shape)} it is {describe(run.tensors.get(key))}. "
-                "Use call= to return (batch, time, ...), or one vector for each sequence."
-            )
-        return reading
+        if reading := self.reading(run, key, self.axes[key]):
+            return reading
+        fix = "Use call= to return (batch, time, ...), or one vector for each sequence."
+        raise _unreadable(run, key, fix)
 
     def may_count_slots(self, key: str) -> bool:
         """Whether a later output looks like indices, or like keys: (batch, heads, time, dim)."""
         keys = len(self.axes[key].shape) > 3 and len(self.axes[key].time) == 1
-        return key != self.main and (keys or not self.survey.given.tensors[key].is_floating_point())
+        return key != self.main and (keys or not self.given.tensors[key].is_floating_point())
 
     def _responds(self, subject: Subject, batch: Batch) -> bool:
         try:
             other = subject.run(batch.altered(batch.mask, 3))
         except Exception:  # It reads its input, then: it may need an end token, say.
             return True
-        pairs = ((self.read(self.survey.given, key), self.read(other, key)) for key in self.axes)
+        pairs = ((self.read(self.given, key), self.read(other, key)) for key in self.axes)
         return not all(torch.equal(a.entries, b.entries) for a, b in pairs)
 
     def _settle(self, subject: Subject, evidence: list[Probe]) -> None:
         """Take the reading of each output under which the fewest entries are wrong."""
-        variants = {key: axes.variants() for key, axes in self.axes.items()}
-        errors = {key: [0.0] * len(each) for key, each in variants.items() if len(each) > 1}
-        for probe in evidence if errors else ():
-            try:
-                runs = subject.run_both(probe)
-            except Exception:  # The check meets it again, and reports it.
-                continue
-            for key, sums in errors.items():
-                for index, axes in enumerate(variants[key]):
-                    a, b = (self.survey.read(run, key, axes) for run in runs)
-                    sums[index] += _share_wrong(a, b, subject.tolerance(moved=True))
-        for key, sums in errors.items():
-            self.axes[key] = variants[key][sums.index(min(sums))]
+        unsettled = [key for key, axes in self.axes.items() if len(axes.variants()) > 1]
+        pairs, tolerance = [], subject.tolerance(moved=True)
+        for probe in evidence if unsettled else ():
+            with suppress(Exception):  # The check meets it again, and reports it.
+                pairs.append(subject.run_both(probe))
+
+        def errors(key: str, axes: Axes) -> float:
+            readings = ([self.reading(run, key, axes) for run in pair] for pair in pairs)
+            return sum(_share_wrong(a, b, tolerance) for a, b in readings)
+
+        for key in unsettled:
+            self.axes[key] = min(self.axes[key].variants(), key=partial(errors, key))
+
+
+def _unreadable(run: Run, key: str, fix: str) -> ValueError:
+    return ValueError(
+        f"cannot tell which entries of {key} are real: for an input of shape "
+        f"{tuple(run.batch.x.shape)} it is {describe((run.tensors | run.objects).get(key))}. {fix}"
+    )
 
 
 def _is_plain(axes: Axes, rows: int) -> bool:

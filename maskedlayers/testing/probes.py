@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import accumulate, pairwise
 
 import torch
@@ -20,8 +19,6 @@ class Probe:
     rows: list[int] | None = None
     """Which of the user's rows those of `before` are, if not the same."""
     in_training: bool = True
-    narrows: bool = False
-    """Whether `after` is smaller than the user's batch, which a right model may refuse."""
 
     def __post_init__(self) -> None:
         """Cutting or moving valid rows can leave a staircase. With its rows reversed it is none."""
@@ -36,6 +33,11 @@ class Probe:
     def moves_tokens(self) -> bool:
         """Whether the two differ in more than values, so that other kernels and draws serve."""
         return self.after.past is not None or not torch.equal(self.before.mask, self.after.mask)
+
+    @property
+    def narrows(self) -> bool:
+        """Whether `after` is smaller than the user's batch, which a right model may refuse."""
+        return self.after.past is None and self.after.mask.numel() < self.before.mask.numel()
 
     @property
     def shifts_tokens(self) -> bool:
@@ -62,12 +64,10 @@ def content_probes(batch: Batch, rows: list[int] | None = None) -> Iterator[Prob
 def alone_probes(batch: Batch, *, rows_mix: bool = False) -> Iterator[Probe]:
     """Each row against its real tokens. If `rows_mix`, it has no other row beside it in either."""
     for row in batch.used_rows:
-        own, cause = batch.rows == row, f"row {row} in its batch against that row alone"
-        before = (batch.take([row] * len(batch.mask)) if rows_mix else batch).watching(own)
-        after = batch.alone(row).watching(own)
-        yield Probe(
-            f"the amount of padding ({cause})", before, after, in_training=False, narrows=True
-        )
+        before = batch.take([row] * len(batch.mask)) if rows_mix else batch
+        own, after = batch.rows == row, batch.alone(row)
+        cause = f"the amount of padding (row {row} in its batch against that row alone)"
+        yield Probe(cause, before.watching(own), after.watching(own), in_training=False)
 
 
 def amount_probes(batch: Batch) -> Iterator[Probe]:
@@ -87,7 +87,7 @@ def amount_probes(batch: Batch) -> Iterator[Probe]:
             cause += f", once the rows are cut to {width}"
         # The statistics of a handful of tokens magnify rounding.
         enough = width >= min(shortest, max(longest // 2, 4))
-        yield Probe(cause, before, after, rows, in_training=enough, narrows=True)
+        yield Probe(cause, before, after, rows, in_training=enough)
 
 
 def move_probes(batch: Batch) -> Iterator[Probe]:
@@ -102,9 +102,7 @@ def strict_probes(batch: Batch, pooled: bool) -> Iterator[Probe]:
     yield from move_probes(batch)
     floats = any(each.is_floating_point() for each in batch.per_token.values())
     for poison in (torch.nan, torch.inf) if floats else (-100,):
-        yield Probe(
-            f"{poison} in the padding", batch, batch.filled(~batch.mask, partial(_poison, poison))
-        )
+        yield Probe(f"{poison} in the padding", batch, _poisoned(batch, poison))
     # What follows a pool sees an empty row as one more vector, so in training it may count it.
     more = batch.take([*range(len(batch.mask)), 0])
     after = more.within(more.rows < len(batch.mask))
@@ -128,8 +126,7 @@ def future_probes(batch: Batch) -> Iterator[Probe]:
         yield Probe(f"later tokens (those from position {cut} on)", before, after)
     half = cuts[len(cuts) // 2]
     cause = f"how many later tokens there are (from position {half} on)"
-    before = batch.watching(slots < half)
-    yield Probe(cause, before, batch.cut(0, half), in_training=False, narrows=True)
+    yield Probe(cause, batch.watching(slots < half), batch.cut(0, half), in_training=False)
 
 
 def cache_probes(batch: Batch) -> Iterator[Probe]:
@@ -163,22 +160,21 @@ def document_probes(batch: Batch) -> Iterator[Probe]:
         yield _neighbours_probe("the other documents", before, number)
     for number, before in enumerate(each):
         cause = "a document's place in its row (against that document alone)"
-        yield Probe(cause, before, apart.take([number]).alone(0), in_training=False, narrows=True)
+        yield Probe(cause, before, apart.take([number]).alone(0), in_training=False)
     yield Probe("how the documents are packed (against one document a row)", batch, apart)
 
 
 def _neighbours_probe(cause: str, before: Batch, watched: int) -> Probe:
     """Every sequence but the `watched` one gets new tokens, and its neighbour's other inputs."""
     after = before.altered(before.mask & ~before.watched, watched)
-    per_sequence = {
-        name: each[[number if number == watched else number - 1 for number in range(len(each))]]
-        for name, each in before.per_sequence.items()
-    }
-    return Probe(cause, before, replace(after, per_sequence=per_sequence), in_training=False)
+    others = {name: each.roll(1, 0) for name, each in before.per_sequence.items()}
+    for name, each in others.items():
+        each[watched] = before.per_sequence[name][watched]
+    return Probe(cause, before, replace(after, per_sequence=others), in_training=False)
 
 
-def _poison(value: float, tensor: Tensor) -> float:
-    return value if tensor.is_floating_point() else -100
+def _poisoned(batch: Batch, poison: float) -> Batch:
+    return batch.filled(~batch.mask, lambda each: poison if each.is_floating_point() else -100)
 
 
 def _shortened(batch: Batch, length: int) -> Tensor:

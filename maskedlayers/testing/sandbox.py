@@ -52,36 +52,29 @@ def generator(seed: int, device: torch.device) -> torch.Generator:
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed torch's, Python's and NumPy's global generators, and put them back afterwards."""
-    numpy = sys.modules.get("numpy")
-    python_state, numpy_state = random.getstate(), numpy and numpy.random.get_state()
-    devices = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
-        try:
-            torch.set_rng_state(generator(seed, torch.device("cpu")).get_state())
-            for each in devices:
-                state = generator(seed, each).get_state()
-                torch.get_device_module(each).set_rng_state(state, each)
-            random.seed(seed)
-            if numpy:
-                numpy.random.seed(seed)
-            yield
-        finally:
-            random.setstate(python_state)
-            if numpy:
-                numpy.random.set_state(numpy_state)
+    with ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        random.seed(seed)
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        torch.set_rng_state(generator(seed, torch.device("cpu")).get_state())
+        if device.type != "cpu":
+            backend = torch.get_device_module(device)
+            undo.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+            backend.set_rng_state(generator(seed, device).get_state(), device)
+        if numpy := sys.modules.get("numpy"):
+            undo.callback(numpy.random.set_state, numpy.random.get_state())
+            numpy.random.seed(seed)
+        yield
 
 
-def random_state(device: torch.device) -> tuple:
+def random_state(device: torch.device) -> list:
     """A value that changes whenever one of the generators that `seeded` seeds is drawn from."""
-    states = [torch.get_rng_state()]
+    states: list = [torch.get_rng_state().tolist(), random.getstate()]
     if device.type != "cpu":
-        states.append(torch.get_device_module(device).get_rng_state(device))
-    numpy = sys.modules.get("numpy")
-    return (
-        [s.tolist() for s in states],
-        random.getstate(),
-        numpy and pickle.dumps(numpy.random.get_state()),
-    )
+        states.append(torch.get_device_module(device).get_rng_state(device).tolist())
+    if numpy := sys.modules.get("numpy"):
+        states.append(pickle.dumps(numpy.random.get_state()))
+    return states
 
 
 @contextmanager

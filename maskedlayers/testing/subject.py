@@ -33,6 +33,10 @@ def differs(a: Tensor, b: Tensor, tolerance: float) -> Tensor:
     return ~torch.isclose(b, a, tolerance, tolerance * typical, equal_nan=True)
 
 
+def agree(a: Tensor, b: Tensor, tolerance: float) -> bool:
+    return a.shape == b.shape and not differs(a, b, tolerance).any()
+
+
 @dataclass(frozen=True)
 class Run:
     batch: Batch
