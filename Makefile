@@ -17,7 +17,7 @@ demo: $(VENV)/.demo ## Train an encoder, a GPT and a custom layer on toy tasks
 test: $(VENV)/.dev ## Run the tests, the doctests, the docs' code and the examples, offline
 	$(PYTEST) -n auto --maxprocesses 4 --dist worksteal
 
-test-hub: $(VENV)/.dev ## Compare with published models (downloads about 1.7 GB)
+test-hub: $(VENV)/.dev ## Compare with published models (downloads about 3 GB)
 	$(PYTEST) -m hub
 
 test-package: $(VENV)/.dev ## Build the package, and try it from the wheel and from git
@@ -30,7 +30,7 @@ lint: $(VENV)/.dev ## Run ruff on all code and mypy on the package
 
 # glibc would otherwise return large temporaries to the system, and the page faults of getting
 # them back would cost the padded peers more than they cost us.
-bench: $(VENV)/.dev ## Time us against the peers; ONLY="encoder pools" picks some, DEVICE= a device
+bench: $(VENV)/.dev ## Time us against the peers; ONLY="training pools", ROUNDS=15, DEVICE=cuda
 	MALLOC_MMAP_THRESHOLD_=4000000000 MALLOC_TRIM_THRESHOLD_=4000000000 \
 		$(BIN)/python -m benchmarks --device $(DEVICE) $(ONLY)
 

@@ -2,27 +2,36 @@
 
 import argparse
 import os
+import random
+import time
 import warnings
+from functools import partial
 
 import torch
+from torch import nn
 
-from benchmarks import encoder, language, layers, memory, pretrained
+from benchmarks import encoder, language, layers, machine, memory, pretrained
 
 BENCHMARKS = {
-    "encoder": encoder.main,
+    "training": encoder.training,
+    "inference": encoder.inference,
+    "unpadded": encoder.unpadded,
+    "wide": encoder.wide,
     "small": encoder.small,
     "compiled": encoder.compiled,
     "packed": encoder.packed,
+    "gpt": language.training,
+    "decoding": language.decoding,
+    "distilgpt2": pretrained.generation,
     "pools": layers.pools,
     "tokens": layers.per_token,
     "functions": layers.functions,
+    "conv": layers.convolution,
     "signals": layers.signals,
-    "rnns": layers.rnns,
-    "decoding": language.decoding,
-    "training": language.training,
-    "generation": pretrained.generation,
+    "lstm": partial(layers.rnns, nn.LSTM),
+    "gru": partial(layers.rnns, nn.GRU),
 }
-CPU_ONLY = {"embedding": pretrained.embedding, "memory": memory.main, "chart": encoder.chart}
+CPU_ONLY = {"minilm": pretrained.embedding, "memory": memory.main, "chart": encoder.chart}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", help=", ".join(BENCHMARKS | CPU_ONLY))
@@ -39,8 +48,12 @@ if "MALLOC_TRIM_THRESHOLD_" not in os.environ:
     parser.error("page faults would slow the peers unfairly: run this through `make bench`")
 
 warnings.filterwarnings("ignore", "The PyTorch API of nested tensors")
-print(f"torch {torch.__version__} on {args.device}, {torch.get_num_threads()} threads, float32.")
-print("A ratio is the peer's median time over ours.")
+machine.describe(args.device)
+print("A ratio is the median, over rounds, of the peer's time over ours: one for each row of ours.")
+# Seeded only once, so that no benchmark finds the kernels for its shapes built by an earlier one.
+random.seed(0)
+torch.manual_seed(0)
 for name in names:
-    torch.manual_seed(0)
+    start = time.perf_counter()
     BENCHMARKS[name]()
+    print(f"\n[{name} took {time.perf_counter() - start:.0f} s]", flush=True)

@@ -1,8 +1,14 @@
-"""Timing contenders in turn, so that a busy moment on the machine hits them all alike."""
+"""Timing contenders in turn, on a new batch in each round.
 
-import statistics
+In turn, so that a busy moment on the machine hits them all alike. On a new batch, because oneDNN
+builds a kernel for each new shape, and one mask for all rounds would hide that cost.
+"""
+
+import os
+import random
 import time
 from collections.abc import Callable
+from statistics import median
 
 import torch
 from torch import Tensor, nn
@@ -10,71 +16,92 @@ from torch import Tensor, nn
 from maskedlayers import lengths_to_mask
 
 Work = Callable[[], object]
+Draw = Callable[[], dict[str, Work]]  # Draws a batch, and gives each contender's work on it.
+
+OURS = "maskedlayers"
+PLAIN_PRODUCT = "maskedlayers, faster product off"
+MODES = {True: "forward and backward", False: "inference"}
+MIN_ROUNDS = int(os.environ.get("ROUNDS") or 5)
 
 
 def skewed_mask(batch: int, time: int) -> Tensor:
-    """Log-normal lengths, the longest of which fills the batch: about 28% real tokens."""
-    quantiles = torch.special.ndtri((torch.arange(batch) + 0.5) / batch)
-
-    def lengths(sigma: float) -> Tensor:
-        return (time * (sigma * (quantiles - quantiles[-1])).exp()).ceil().long()
-
-    sigma = min(range(300), key=lambda s: abs(lengths(s / 100).sum() / (batch * time) - 0.28))
-    return lengths_to_mask(_shuffled(lengths(sigma / 100)), time)
+    """Log-normal lengths, the longest of which fills the batch: 26% to 30% real tokens."""
+    normal, sigmas = torch.randn(batch), torch.linspace(0, 4, 1000)[:, None]
+    choices = (time * (sigmas * (normal - normal.max())).exp()).ceil()
+    misses = (choices.mean(1) / time - random.uniform(0.26, 0.30)).abs()
+    return lengths_to_mask(choices[misses.argmin()].long(), time)
 
 
 def even_mask(batch: int, time: int, padding: float = 0.5) -> Tensor:
     """Lengths spread evenly, as widely as this share of padding allows."""
     mean = time * (1 - padding)
     spread = min(mean - 1, time - mean)
-    lengths = torch.linspace(mean - spread, mean + spread, batch).round().long()
-    return lengths_to_mask(_shuffled(lengths), time)
+    quantiles = (torch.randperm(batch) + torch.rand(batch)) / batch
+    return lengths_to_mask((mean + spread * (2 * quantiles - 1)).round().long(), time)
 
 
-def _shuffled(values: Tensor) -> Tensor:
-    generator = torch.Generator().manual_seed(0)
-    return values[torch.randperm(len(values), generator=generator, device="cpu")]
+def full_mask(batch: int, time: int) -> Tensor:
+    return torch.ones(batch, time, dtype=torch.bool)
 
 
-def step(module: nn.Module, forward: Callable[[], Tensor], *, train: bool) -> Work:
-    """One forward and backward pass, or one pass of inference."""
+def step(module: nn.Module, *forwards: Callable[[], Tensor], train: bool) -> Work:
+    """One step of training or of inference, on a batch that may come in several parts."""
     module.train(train)
+    module.zero_grad()
 
-    def training() -> None:
+    def work() -> list[Tensor]:
+        outputs = []
+        for forward in forwards:
+            outputs.append(out := forward())
+            if train:
+                out.backward(torch.ones_like(out))
         module.zero_grad()
-        out = forward()
-        out.backward(torch.ones_like(out))
+        return outputs
 
-    return training if train else torch.inference_mode()(forward)
+    return work if train else torch.inference_mode()(work)
 
 
-def medians(contenders: dict[str, Work], seconds: float = 10) -> dict[str, float]:
-    """Each contender's median time, after a warm-up, over at least five rounds."""
-    times: dict[str, list[float]] = {name: [] for name in contenders}
+def with_plain_product(work: Work) -> Work:
+    return torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)(work)
+
+
+def agree(ours: object, theirs: object) -> None:
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3)
+
+
+def measure(draw: Draw, seconds: float = 0, *, same: bool = False) -> dict[str, list[float]]:
+    """Each contender's time in each round. With `same`, their warm-up results must agree."""
+    results = {name: work() for name, work in draw().items()}
+    if same:
+        for result in results.values():
+            agree(results[OURS], result)
+
+    times: dict[str, list[float]] = {name: [] for name in results}
     wait = torch.get_device_module(torch.get_default_device()).synchronize
-    for work in contenders.values():
-        work()
-    wait()
     deadline, rounds = time.perf_counter() + seconds, 0
-    while rounds < 5 or time.perf_counter() < deadline:
+    while rounds < MIN_ROUNDS or time.perf_counter() < deadline:
         rounds += 1
-        for name, work in contenders.items():
+        contenders = list(draw().items())
+        random.shuffle(contenders)  # The first finds the new batch in the processor's cache.
+        for name, work in contenders:
+            wait()
             start = time.perf_counter()
             work()
             wait()
             times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(each) for name, each in times.items()}
+    return times
 
 
-def race(title: str, contenders: dict[str, Work], seconds: float = 10) -> dict[str, float]:
-    """Print the medians, and how many times as fast as each peer the first contender is."""
-    found = medians(contenders, seconds)
-    ours, *peers = found
-    print(f"\n{title}\n  {ours:<40}{found[ours] * 1e3:10.3f} ms", flush=True)
-    for name in peers:
-        print(f"  {name:<40}{found[name] * 1e3:10.3f} ms {found[name] / found[ours]:6.2f}x")
-    return found
-
-
-def agree(ours: Tensor, theirs: Tensor) -> None:
-    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3)
+def race(title: str, draw: Draw, seconds: float = 0, *, same: bool = False) -> None:
+    """Print median times, the fastest peer first, and each peer's ratio to each form of ours."""
+    times = measure(draw, seconds, same=same)
+    ours = [name for name in times if name.startswith(OURS)]
+    peers = sorted(times.keys() - ours, key=lambda name: median(times[name]))
+    print(f"\n{title} ({len(times[ours[0]])} rounds)")
+    for name in ours + peers:
+        line = f"  {name:<46}{median(times[name]) * 1e3:10.3f} ms"
+        if name in peers:
+            for own in ours:
+                ratios = (a / b for a, b in zip(times[name], times[own], strict=True))
+                line += f"{median(ratios):7.2f}x"
+        print(line, flush=True)

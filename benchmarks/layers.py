@@ -1,6 +1,7 @@
 """The small layers and functions, each on a large and a small batch, against what users write."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -8,32 +9,59 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
 
 import maskedlayers as ml
-from benchmarks.harness import agree, even_mask, race, skewed_mask, step
+from benchmarks.harness import MODES, OURS, Work, agree, even_mask, race, skewed_mask, step
 from maskedlayers import functional
 
-MODES = {False: "inference", True: "forward and backward"}
 SHAPES = [(48, 400, 256), (16, 40, 96)]
+SIGNAL_SHAPES = [(32, 256, 128), (12, 50, 48)]
+SECONDS = 0.4
+Shape = tuple[int, int, int]
 Peer = Callable[[Tensor, Tensor], Tensor]
 
 
-def compare(title: str, ours: nn.Module, x: Tensor, mask: Tensor, **peers: Peer) -> None:
+def compare(
+    title: str,
+    ours: nn.Module,
+    shape: Shape,
+    peers: dict[str, Peer],
+    *,
+    skewed: bool = False,
+    same: bool = False,
+) -> None:
     """The peers share the parameters of `ours`, or are modules with their own."""
-    for train, mode in MODES.items():
-        x.requires_grad_(train)
+    runs = {OURS: ours, **peers}
+    modules = nn.ModuleList(run for run in runs.values() if isinstance(run, nn.Module))
 
-        def fresh() -> Tensor:
-            x.grad = None
-            return x
-
-        contenders = {
-            name: step(ours, lambda run=run: run(fresh(), mask), train=train)
-            for name, run in {"maskedlayers": ours, **peers}.items()
+    def draw(train: bool) -> dict[str, Work]:
+        x, mask = torch.randn(shape), (skewed_mask if skewed else even_mask)(*shape[:2])
+        return {
+            name: step(modules, partial(run, x.detach().requires_grad_(train), mask), train=train)
+            for name, run in runs.items()
         }
-        race(f"{title}, {' x '.join(map(str, x.shape))}, {mode}", contenders, 1.5)
+
+    batch = f"{' x '.join(map(str, shape))}, {'skewed' if skewed else 'half padding'}"
+    for train, mode in MODES.items():
+        race(f"{title}, {batch}, {mode}", partial(draw, train), SECONDS, same=same)
+
+
+class ChannelsFirst(nn.Module):
+    """One of torch's layers, which ignores the mask."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self.layer(x.mT).mT
 
 
 def usual_mean(x: Tensor, mask: Tensor) -> Tensor:
     return (x * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+
+
+def bmm_mean(x: Tensor, mask: Tensor) -> Tensor:
+    weights = mask / mask.sum(1, keepdim=True)
+    return torch.bmm(weights[:, None], x)[:, 0]
 
 
 def usual_max(x: Tensor, mask: Tensor) -> Tensor:
@@ -49,105 +77,108 @@ def usual_stats(x: Tensor, mask: Tensor) -> Tensor:
     return torch.cat([mean, usual_mean((x - mean[:, None]).square(), mask).sqrt()], dim=1)
 
 
+def usual_attention(pool: nn.Module, x: Tensor, mask: Tensor) -> Tensor:
+    scores = pool.score(pool.proj(x).tanh()).masked_fill(~mask[..., None], -torch.inf)
+    return (scores.softmax(1) * x).sum(1)
+
+
 def pools() -> None:
     for shape in SHAPES:
-        x, mask = torch.randn(shape), even_mask(*shape[:2])
         attention = ml.MaskedAttentionPool(shape[2])
-
-        def usual_attention(x: Tensor, mask: Tensor, pool: nn.Module = attention) -> Tensor:
-            scores = pool.score(pool.proj(x).tanh()).masked_fill(~mask[..., None], -torch.inf)
-            return (scores.softmax(1) * x).sum(1)
-
-        for pool, usual in [
-            (ml.MaskedMeanPool(), usual_mean),
-            (ml.MaskedMaxPool(), usual_max),
-            (ml.MaskedLastPool(), usual_last),
-            (ml.MaskedStatsPool(), usual_stats),
-            (attention, usual_attention),
+        for pool, peers in [
+            (ml.MaskedMeanPool(), {"one bmm": bmm_mean, "usual": usual_mean}),
+            (ml.MaskedMaxPool(), {"usual": usual_max}),
+            (ml.MaskedLastPool(), {"usual": usual_last}),
+            (ml.MaskedStatsPool(), {"usual": usual_stats}),
+            (attention, {"usual": partial(usual_attention, attention)}),
         ]:
-            agree(pool(x, mask), usual(x, mask))
-            compare(f"{type(pool).__name__}, half padding", pool, x, mask, usual=usual)
+            compare(type(pool).__name__, pool, shape, peers, same=True)
 
 
 def per_token() -> None:
-    for batch, time, dim in SHAPES:
-        x, mask = torch.randn(batch, time, dim), even_mask(batch, time)
+    for shape in SHAPES:
+        _, time, dim = shape
         plain = nn.Sequential(
             nn.Linear(dim, dim), nn.GELU(), nn.Linear(dim, dim), nn.LayerNorm(dim)
         )
-        stack = ml.MaskedSequential(*plain)
-        compare(
-            "Linear, GELU, Linear, LayerNorm", stack, x, mask, unmasked=lambda x, _, f=plain: f(x)
-        )
+        peers = {"unmasked": lambda x, _, plain=plain: plain(x)}
+        compare("Linear, GELU, Linear, LayerNorm", ml.MaskedSequential(*plain), shape, peers)
         positions = ml.SinusoidalPositions(dim)
         table = positions(torch.zeros(1, time, dim))
-        compare("SinusoidalPositions", positions, x, mask, table=lambda x, _, t=table: x + t)
+        compare("SinusoidalPositions", positions, shape, {"table": lambda x, _, t=table: x + t})
+
+
+class SquaredError(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.target = torch.randn(shape)
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        return functional.masked_loss(F.mse_loss, x, self.target, mask)
+
+    def by_indexing(self, x: Tensor, mask: Tensor) -> Tensor:
+        return F.mse_loss(x[mask], self.target[mask])
+
+
+def padding(shape: Shape) -> dict[str, Work]:
+    rows = [torch.randn(length, shape[2]) for length in even_mask(*shape[:2]).sum(1).tolist()]
+    return {
+        OURS: lambda: ml.pad_batch(rows)[0],
+        "pad_sequence, with no mask": lambda: pad_sequence(rows, batch_first=True),
+    }
 
 
 def functions() -> None:
-    for batch, time, dim in SHAPES:
-        x, y, mask = (
-            torch.randn(batch, time, dim),
-            torch.randn(batch, time, dim),
-            even_mask(batch, time),
-        )
-        rows = [row[real] for row, real in zip(x, mask, strict=True)]
-        contenders = {
-            "maskedlayers": lambda rows=rows: ml.pad_batch(rows),
-            "pad_sequence, with no mask": lambda rows=rows: pad_sequence(rows, batch_first=True),
-        }
-        race(f"pad_batch, {batch} x {time} x {dim}", contenders, 1.5)
+    for shape in SHAPES:
+        title = f"pad_batch, {' x '.join(map(str, shape))}"
+        race(title, partial(padding, shape), SECONDS, same=True)
+        loss = SquaredError(shape)
+        compare("masked_loss", loss, shape, {"indexing": loss.by_indexing}, same=True)
 
-        class Loss(nn.Module):
-            def forward(self, x: Tensor, mask: Tensor, y: Tensor = y) -> Tensor:
-                return functional.masked_loss(F.mse_loss, x, y, mask)
 
-        compare("masked_loss", Loss(), x, mask, indexing=lambda x, m, y=y: F.mse_loss(x[m], y[m]))
+def compare_with_twin(ours: nn.Module, twin: nn.Module, shape: Shape) -> None:
+    if not isinstance(ours, ml.Sequencewise):
+        ours.load_state_dict(twin.state_dict())
+    x, unmasked = torch.randn(shape), ChannelsFirst(twin)
+    agree(ours(x), unmasked(x))
+    compare(type(ours).__name__, ours, shape, {"unmasked": unmasked}, skewed=True)
+
+
+def convolution() -> None:
+    for shape in SIGNAL_SHAPES:
+        dim = shape[2]
+        ours, twin = ml.MaskedConv1d(dim, dim, 5, padding=2), nn.Conv1d(dim, dim, 5, padding=2)
+        compare_with_twin(ours, twin, shape)
 
 
 def signals() -> None:
-    for batch, time, dim in [(32, 256, 128), (12, 50, 48)]:
-        x, mask = torch.randn(batch, time, dim), skewed_mask(batch, time)
+    for shape in SIGNAL_SHAPES:
+        dim = shape[2]
         upsample = nn.ConvTranspose1d(dim, dim, 4, stride=2, padding=1)
+        wrapped = ml.Sequencewise(upsample, channels_first=True, output_length=lambda n: 2 * n)
         for ours, twin in [
-            (ml.MaskedConv1d(dim, dim, 5, padding=2), nn.Conv1d(dim, dim, 5, padding=2)),
             (ml.MaskedBatchNorm(dim), nn.BatchNorm1d(dim)),
             (ml.MaskedGroupNorm(8, dim), nn.GroupNorm(8, dim)),
             (ml.MaskedMaxPool1d(2), nn.MaxPool1d(2)),
             (ml.MaskedAvgPool1d(2), nn.AvgPool1d(2)),
-            (
-                ml.Sequencewise(upsample, channels_first=True, output_length=lambda n: 2 * n),
-                upsample,
-            ),
+            (wrapped, upsample),
         ]:
-            if twin is not upsample:
-                ours.load_state_dict(twin.state_dict())
-            agree(ours(x), twin(x.mT).mT)
-
-            def unmasked(
-                x: Tensor, _: Tensor, twin: nn.Module = twin, ours: nn.Module = ours
-            ) -> Tensor:
-                twin.training = ours.training
-                twin.zero_grad()
-                return twin(x.mT).mT
-
-            compare(f"{type(ours).__name__}, skewed", ours, x, mask, unmasked=unmasked)
+            compare_with_twin(ours, twin, shape)
 
 
-def rnns() -> None:
-    for batch, time, dim in [(32, 256, 128), (12, 50, 48)]:
-        x, mask = torch.randn(batch, time, dim), skewed_mask(batch, time)
-        for kind in (nn.LSTM, nn.GRU):
-            for name, options in [
-                ("one way", {}),
-                ("2 layers, both ways", {"num_layers": 2, "bidirectional": True}),
-            ]:
-                rnn = kind(dim, dim, batch_first=True, **options)
+def packed(rnn: nn.Module, x: Tensor, mask: Tensor) -> Tensor:
+    rows = pack_padded_sequence(x, mask.sum(1).cpu(), True, enforce_sorted=False)
+    return pad_packed_sequence(rnn(rows)[0], batch_first=True)[0]
 
-                def packed(x: Tensor, mask: Tensor, rnn: nn.Module = rnn) -> Tensor:
-                    rows = pack_padded_sequence(x, mask.sum(1).cpu(), True, enforce_sorted=False)
-                    return pad_packed_sequence(rnn(rows)[0], batch_first=True)[0]
 
-                agree(ml.MaskedRNN(rnn)(x, mask), packed(x, mask))
-                peers = {"unmasked": lambda x, _, rnn=rnn: rnn(x)[0], "packed": packed}
-                compare(f"{kind.__name__}, {name}, skewed", ml.MaskedRNN(rnn), x, mask, **peers)
+def rnns(kind: type[nn.RNNBase]) -> None:
+    for shape in SIGNAL_SHAPES:
+        for name, options in [
+            ("one way", {}),
+            ("2 layers, both ways", {"num_layers": 2, "bidirectional": True}),
+        ]:
+            rnn = kind(shape[2], shape[2], batch_first=True, **options)
+            ours, x, mask = ml.MaskedRNN(rnn), torch.randn(shape), skewed_mask(*shape[:2])
+            agree(ours(x, mask), packed(rnn, x, mask))
+            peers = {"unmasked": lambda x, _, rnn=rnn: rnn(x)[0], "packed": partial(packed, rnn)}
+            compare(f"{kind.__name__}, {name}", ours, shape, peers, skewed=True)

@@ -2,88 +2,94 @@
 
 import multiprocessing
 import os
+import random
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from statistics import median
 from unittest.mock import patch
 
 import torch
+from torch import Tensor, nn
 
 import maskedlayers as ml
-from benchmarks.harness import Work, even_mask, medians, skewed_mask, step
+from benchmarks import encoder, language
+from benchmarks.harness import OURS, Draw, Work, even_mask, measure, step
 
 
-def encoder_step(name: str) -> Work:
-    from benchmarks.encoder import contenders
+def layer_steps(
+    layer: nn.Module, shape: tuple[int, int, int], draw_mask: Callable[..., Tensor] | None
+) -> Draw:
+    def draw() -> dict[str, Work]:
+        x, mask = torch.randn(shape), draw_mask(*shape[:2]) if draw_mask else None
+        return {OURS: step(layer, lambda: layer(x, mask), train=True)}
 
-    return contenders(skewed_mask(32, 256), True, [name])[name]
-
-
-def language_step(name: str) -> Work:
-    from benchmarks.language import training_steps
-
-    return training_steps(skewed_mask(16, 256), check=False)[name]
+    return draw
 
 
-def audio_step(masked: bool) -> Work:
-    layer, x = ml.MaskedConv1d(1, 64, 400, stride=160), torch.randn(16, 160_000, 1)
-    mask = even_mask(16, 160_000) if masked else None
-    return step(layer, lambda: layer(x, mask), train=True)
+def holes(batch: int, time: int) -> Tensor:
+    return torch.rand(batch, time) < 0.9
 
 
-def attention_step(time: int, padded: bool, window: int | None) -> Work:
-    layer, x = ml.CausalSelfAttention(64, 4, window=window), torch.randn(1, time, 64)
-    mask = torch.rand(1, time) < 0.9 if padded else None
-    return step(layer, lambda: layer(x, mask), train=True)
+def audio(masked: bool) -> Draw:
+    layer = ml.MaskedConv1d(1, 64, 400, stride=160)
+    return layer_steps(layer, (16, 160_000, 1), even_mask if masked else None)
 
 
-def short_rows_step(batch: int) -> Work:
-    layer, x = ml.EncoderBlock(64, 4), torch.randn(batch, 16, 64)
-    mask = ml.lengths_to_mask(torch.randint(1, 17, (batch,)), 16)
-    return step(layer, lambda: layer(x, mask), train=True)
+def attention(time: int, masked: bool, window: int | None = None) -> Draw:
+    layer = ml.CausalSelfAttention(64, 4, window=window)
+    return layer_steps(layer, (1, time, 64), holes if masked else None)
+
+
+def short_rows(batch: int) -> Draw:
+    return layer_steps(ml.EncoderBlock(64, 4), (batch, 16, 64), even_mask)
 
 
 def megabytes(field: str) -> float:
     return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
-def measure(make: Callable[..., Work], arguments: tuple) -> tuple[float, float]:
+def figures(make: Callable[[], Draw], name: str, timed: bool) -> str:
     """How far the first step raises resident memory, and the median time of later ones."""
+    short_rows(4)()[OURS]()  # So that loading torch's kernels does not count.
+    draw = make()
+    random.seed(0)  # Every contender's process draws the same batch.
     torch.manual_seed(0)
-    short_rows_step(4)()  # So that loading torch's kernels does not count.
-    work = make(*arguments)
+    work = draw()[name]
     Path("/proc/self/clear_refs").write_text("5")  # Resets this process's high-water mark.
     before = megabytes("VmRSS")
     work()
-    return megabytes("VmHWM") - before, medians({"": work}, 1)[""]
+    peak = f"{megabytes('VmHWM') - before:8.0f} MB"
+    return f"{peak}{median(measure(draw)[name]) * 1e3:10.1f} ms" if timed else peak
 
 
-def report(title: str, make: Callable[..., Work], *arguments: object) -> None:
-    default = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
+def report(title: str, make: Callable[[], Draw], name: str = OURS, *, timed: bool = True) -> None:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])  # Importing the peers takes longer than a step.
+    default = {key: value for key, value in os.environ.items() if not key.startswith("MALLOC_")}
     with patch.dict(os.environ, default, clear=True):
-        pool = multiprocessing.get_context("spawn").Pool(1)
+        pool = context.Pool(1)
     with pool:
-        peak, seconds = pool.apply(measure, (make, arguments))
-    print(f"  {title:<40}{peak:8.0f} MB {seconds * 1e3:10.1f} ms", flush=True)
+        print(f"  {title:<46}{pool.apply(figures, (make, name, timed))}", flush=True)
 
 
 def main() -> None:
-    from benchmarks.encoder import NAMES
-
-    print("\nthe skewed training step")
-    for name in NAMES:
-        report(name, encoder_step, name)
+    print("\n6 x EncoderBlock(384, 12), 32 x 256 skewed, forward and backward")
+    for name in (OURS, *encoder.SORTED, *encoder.PADDED):
+        make = partial(encoder.contenders, [name], encoder.SKEWED, train=True)
+        report(name, make, name, timed=False)
     print("\nGPT-2's skewed training step")
-    for name in ("maskedlayers", "transformers, flattened"):
-        report(name, language_step, name)
+    for name in (OURS, language.FLATTENED, language.PADDED):
+        report(name, language.training_steps, name, timed=False)
     print("\nMaskedConv1d(1, 64, 400, stride=160), 16 x 160,000, forward and backward")
-    report("half padding", audio_step, True)
-    report("no mask", audio_step, False)
+    report("half padding", partial(audio, True))
+    report("no mask", partial(audio, False))
     print("\nCausalSelfAttention(64, 4), forward and backward")
-    report("16,384 tokens", attention_step, 16384, False, None)
-    report("16,384 slots, 10% holes", attention_step, 16384, True, None)
+    report("16,384 tokens", partial(attention, 16384, False), timed=False)
+    report("16,384 slots, 10% holes", partial(attention, 16384, True), timed=False)
     for time in (16384, 163840):
-        report(f"{time:,} slots, 10% holes, window 128", attention_step, time, True, 128)
-    print("\nEncoderBlock(64, 4), rows of 1 to 16 tokens, forward and backward")
+        report(f"{time:,} slots, 10% holes, window 128", partial(attention, time, True, 128))
+    print("\nEncoderBlock(64, 4), rows of 1 to 15 tokens, forward and backward")
     for batch in (1000, 10000):
-        report(f"{batch:,} rows", short_rows_step, batch)
+        report(f"{batch:,} rows", partial(short_rows, batch))

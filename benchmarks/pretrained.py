@@ -2,6 +2,8 @@
 
 import random
 import re
+from collections.abc import Callable
+from functools import partial
 from pydoc_data.topics import topics
 
 import onnxruntime
@@ -12,8 +14,8 @@ from huggingface_hub import hf_hub_download
 from sentence_transformers import SentenceTransformer
 from torch import Tensor
 
-from benchmarks.harness import agree, race, skewed_mask
-from benchmarks.language import compare_generation
+from benchmarks.harness import OURS, PLAIN_PRODUCT, Work, race, skewed_mask, with_plain_product
+from benchmarks.language import compare_generation, one_prompt
 from maskedlayers.convert import from_transformers
 from maskedlayers.functional import masked_mean
 
@@ -21,16 +23,16 @@ from maskedlayers.functional import masked_mean
 def generation() -> None:
     source = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     source.to(torch.get_default_device())
-    compare_generation("distilgpt2, one prompt of 32", source, torch.ones(1, 32) == 1, 32)
-    compare_generation("distilgpt2, 8 skewed prompts of up to 128", source, skewed_mask(8, 128), 32)
+    prompts = partial(skewed_mask, 8, 128)
+    compare_generation("distilgpt2, one prompt of 24 to 40", source, one_prompt, 32)
+    compare_generation("distilgpt2, 8 skewed prompts of up to 128", source, prompts, 32)
 
 
 @torch.inference_mode()
 def embedding() -> None:
     # Real English that every Python has: the sentences of its language reference.
     text = " ".join(" ".join(topics.values()).split())
-    sentences = sorted(set(re.findall(r"(?<=\. )[A-Z][\w ,;:'\u2019()\"*-]{15,}\.(?= )", text)))
-    sentences = random.Random(0).sample(sentences, 1024)
+    corpus = sorted(set(re.findall(r"(?<=\. )[A-Z][\w ,;:'\u2019()\"*-]{15,}\.(?= )", text)))
 
     peer = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
     ours, tokenizer = from_transformers(peer[0].auto_model).eval(), peer.tokenizer
@@ -46,24 +48,25 @@ def embedding() -> None:
         hidden = session.run(None, {name: value.numpy() for name, value in batch.items()})[0]
         return masked_mean(torch.from_numpy(hidden), batch["attention_mask"])
 
-    def encode(run: object, *, sort: bool) -> Tensor:
+    def encode(run: Callable[..., Tensor], sentences: list[str], *, sort: bool) -> Tensor:
         order = torch.tensor([len(s) * sort for s in sentences]).argsort(stable=True)
-        texts = [[sentences[i] for i in rows] for rows in order.split(64)]
+        texts = [[sentences[i] for i in rows] for rows in order.split(32)]
         vectors = [
             run(tokenizer(each, padding=True, truncation=True, return_tensors="pt"))
             for each in texts
         ]
         return F.normalize(torch.cat(vectors))[order.argsort()]
 
-    contenders = {
-        "maskedlayers, unsorted": lambda: encode(run_ours, sort=False),
-        "SentenceTransformer.encode": lambda: peer.encode(
-            sentences, batch_size=64, convert_to_tensor=True
-        ),
-        "ONNX Runtime, unsorted": lambda: encode(run_onnx, sort=False),
-        "ONNX Runtime, sorted": lambda: encode(run_onnx, sort=True),
-    }
-    first, *rest = (work() for work in contenders.values())
-    for other in rest:
-        agree(first, other)
-    race("MiniLM, 1,024 shuffled sentences, batches of 64, tokenizing included", contenders)
+    def draw() -> dict[str, Work]:
+        sentences = random.sample(corpus, 512)
+        mine = partial(encode, run_ours, sentences, sort=False)
+        return {
+            OURS: mine,
+            PLAIN_PRODUCT: with_plain_product(mine),
+            "SentenceTransformer.encode, which sorts": partial(
+                peer.encode, sentences, batch_size=32, convert_to_tensor=True
+            ),
+            "ONNX Runtime, sorted": partial(encode, run_onnx, sentences, sort=True),
+        }
+
+    race("MiniLM, 512 shuffled sentences, batches of 32, tokenizing included", draw, same=True)
