@@ -1,5 +1,6 @@
 """Each example, run as a script. Those for published models get tiny local ones."""
 
+import importlib
 import io
 import math
 import os
@@ -61,6 +62,22 @@ def test_the_encoder_learns_and_needs_its_mask(run):
     _, *scores = percentages(run("train_encoder", "--steps", 150))
     assert scores[0] == scores[2] == scores[4] > 90
     assert scores[5] < scores[4] - 10
+
+
+def test_the_encoders_steps_can_be_imported_and_given_other_data(capsys):
+    example = importlib.import_module("train_encoder")
+    assert capsys.readouterr() == ("", "")
+    model, data = example.make_model(7, 3), [([1, 6], 0), ([2], 1), ([3, 3, 5], 2)]
+    example.train(model, data, steps=20)
+    assert example.accuracy(model, data) == 1
+
+
+def test_the_gpts_steps_can_be_imported_and_given_other_data(capsys):
+    example = importlib.import_module("train_gpt")
+    assert capsys.readouterr() == ("", "")
+    model, (tokens, mask) = example.make_model(6), ml.pad_batch([[1, 5, 2], [3, 4]])
+    example.train(model, lambda: [tokens, mask, mask], steps=30)
+    assert ml.generate(model, tokens[:1, :1], max_new_tokens=2)[0].tolist() == [[5, 2]]
 
 
 def test_the_encoder_reads_files_as_users_save_them(run, tmp_path):
