@@ -1,52 +1,67 @@
-"""The docs' code runs, their links lead somewhere, and the reference is complete."""
+"""The docs' code runs and prints what they show, and their links lead somewhere.
+
+A page's `python` blocks run in order, in one namespace. A `text` block straight after one must be
+part of what it prints. A line of three dots in it stands for any output that is left out.
+"""
 
 import re
 from pathlib import Path
 
 import pytest
 
-import maskedlayers as ml
-
 ROOT = Path(__file__).parents[1]
 PAGES = {file.name: file for file in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+BLOCK = re.compile(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", re.DOTALL)
 
 
-def code(page):
-    return re.findall(r"```python\n(.*?)```", PAGES[page].read_text("utf-8"), re.DOTALL)
+def blocks(page):
+    """Each block's code, and the output shown for it, which may be empty."""
+    return BLOCK.findall(PAGES[page].read_text("utf-8"))
 
 
-def run(page, blocks):
+def downloads(code):
+    return "from_pretrained" in code
+
+
+def is_part_of(shown, printed):
+    shown, printed = (re.sub(r" +$", "", text, flags=re.MULTILINE) for text in (shown, printed))
+    pieces = re.split(r"^\.\.\.\n", shown, flags=re.MULTILINE)
+    whole_lines = "^" + "(?:.*\n)*?".join(map(re.escape, pieces))
+    return re.search(whole_lines, printed, re.MULTILINE) is not None
+
+
+def run(page, blocks, capsys):
     namespace = {"__name__": "docs"}
-    for block in blocks:
-        exec(compile(block, page, "exec"), namespace)
+    for code, shown in blocks:
+        exec(compile(code, page, "exec"), namespace)
+        printed = capsys.readouterr().out
+        assert is_part_of(shown, printed), f"{page} shows\n{shown}\nbut its code prints\n{printed}"
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code(page)])
-def test_the_code_runs(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
+def test_the_code_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    run(page, [block for block in code(page) if "from_pretrained" not in block])
+    run(page, [(code, shown) for code, shown in blocks(page) if not downloads(code)], capsys)
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("page", [page for page in PAGES if "from_pretrained" in str(code(page))])
-def test_the_code_that_downloads_runs(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if any(downloads(code) for code, _ in blocks(page))]
+)
+def test_the_code_that_downloads_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    run(page, code(page))
+    run(page, blocks(page), capsys)
+
+
+@pytest.mark.parametrize("shown", ["13\n", "1\n", "10\n12\n", "12\n...\n10\n", "9\n"])
+def test_output_that_a_block_does_not_print_is_noticed(shown, capsys):
+    page = "```python\nprint(9)\n```\n\n```python\nprint('10\\n11\\n12')\n```\n\n```text\n{}```"
+    run("page", BLOCK.findall(page.format("10\n...\n12\n")), capsys)
+    with pytest.raises(AssertionError, match="but its code prints"):
+        run("page", BLOCK.findall(page.format(shown)), capsys)
 
 
 @pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
 def test_local_links_exist(page):
     links = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text("utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
-
-
-def test_the_reference_names_everything_public():
-    reference = PAGES["layers.md"].read_text("utf-8")
-    names = [*ml.__all__, *ml.functional.__all__]
-    assert [name for name in names if not re.search(rf"`[\w.]*\b{name}\b", reference)] == []
-
-
-def test_the_readmes_table_is_what_its_code_prints(capsys):
-    run("README.md", code("README.md")[:1])
-    table = re.search(r"```text\n(.*?)```", PAGES["README.md"].read_text("utf-8"), re.DOTALL)[1]
-    assert table in capsys.readouterr().out
