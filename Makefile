@@ -4,7 +4,7 @@ DEVICE ?= cpu
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q
 
-.PHONY: help demo test test-hub test-package lint bench audit
+.PHONY: help demo test test-hub test-package lint docs bench audit
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "  make %-14s %s\n", $$1, $$2 }'
@@ -27,6 +27,11 @@ lint: $(VENV)/.dev ## Run ruff on all code and mypy on the package
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.dev ## Build the HTML manual in build/manual; a broken link fails it
+	rm -rf build/manual
+	$(BIN)/python -m sphinx -q --fail-on-warning --conf-dir docs . build/manual
+	@echo "Open build/manual/README.html"
 
 # glibc would otherwise return large temporaries to the system, and the page faults of getting
 # them back would cost the padded peers more than they cost us.
