@@ -42,6 +42,8 @@ from maskedlayers.layers.sequencewise import Sequencewise
 from maskedlayers.layers.tokenwise import FeedForward, GatedFeedForward, Tokenwise
 from maskedlayers.layers.window_pools import MaskedAvgPool1d, MaskedMaxPool1d
 
+__version__ = "0.3.0"
+
 migrations.install()
 
 __all__ = [

@@ -13,6 +13,7 @@ cp "$root/maskedlayers/models/encoder.py" my_encoder.py
 cat > use.py <<'PY'
 import re
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 from my_encoder import SequenceEncoder
@@ -20,16 +21,19 @@ from my_encoder import SequenceEncoder
 import maskedlayers as ml
 
 assert Path(ml.__file__).is_relative_to(sys.prefix), ml.__file__
-for block in re.findall(r"```python\n(.*?)```", Path(sys.argv[1]).read_text("utf-8"), re.DOTALL):
-    if "from_pretrained" not in block:
-        exec(block)
+assert version("maskedlayers") == ml.__version__
+for page in sys.argv[1:]:
+    namespace = {}
+    for block in re.findall(r"```python\n(.*?)```", Path(page).read_text("utf-8"), re.DOTALL):
+        if "from_pretrained" not in block:
+            exec(block, namespace)
 assert SequenceEncoder(9, 8, num_heads=2, num_layers=1)(*ml.pad_batch([[1], [2, 3]])).shape == (2, 8)
 PY
 echo 'import maskedlayers; reveal_type(maskedlayers.lengths_to_mask([1]))' > typed.py
 
 for source in dist/*.whl "git+file://$root"; do
     venv/bin/pip install -q -c "$root/requirements-dev.txt" "$source" mypy numpy torchinfo
-    venv/bin/python use.py "$root/README.md"
+    venv/bin/python use.py "$root/README.md" "$root/docs/tutorial.md"
     venv/bin/mypy typed.py my_encoder.py | grep 'Revealed type is ".*Tensor"'
     venv/bin/pip uninstall -qy maskedlayers
     echo "works from $source"
