@@ -5,6 +5,7 @@ from maskedlayers.core import modes
 from maskedlayers.core.attention import buckets
 from maskedlayers.core.batch import reductions
 from maskedlayers.layers import windows
+from tests.accelerator import device as simulated
 
 torch.set_num_threads(1)  # The tensors are tiny, and the tests run in parallel.
 collect_ignore_glob = ["released/[0-9]*/*"]  # Programs, which test_released.py runs.
@@ -33,7 +34,47 @@ def path(request, monkeypatch):
     return request.param
 
 
-@pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
+def pytest_addoption(parser):
+    parser.addoption(
+        "--accelerator",
+        action="store_true",
+        help="run only the tests that take a device, on the simulated one of tests/accelerator",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("accelerator"):
+        if not simulated.SUPPORTED:
+            raise pytest.UsageError("this torch cannot add a device that is written in Python")
+        simulated.install()
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        real = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+        devices = [simulated.NAME] if metafunc.config.getoption("accelerator") else real
+        metafunc.parametrize("device", devices, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    """The simulated device has a process to itself, which accelerator/test_suite.py starts."""
+
+    def belongs(item):
+        fixtures = getattr(item, "fixturenames", ())
+        if config.getoption("accelerator"):
+            return "accelerator" in fixtures or "device" in fixtures
+        return "accelerator" not in fixtures
+
+    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
+    items[:] = filter(belongs, items)
+
+
+@pytest.fixture
 def device(request, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     return request.param
+
+
+@pytest.fixture
+def accelerator():
+    return simulated.NAME
