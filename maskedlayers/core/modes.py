@@ -72,3 +72,8 @@ def eager_operator(name: str) -> Callable[[Callable[..., Any]], Any]:
     unsafe = getattr(torch.Tag, "cudagraph_unsafe", None)
     options: dict[str, Any] = {} if unsafe is None else {"tags": (unsafe,)}
     return torch.library.custom_op(f"maskedlayers::{name}", mutates_args=(), **options)
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Move a tensor from the host to `device`, without waiting where that is safe."""
+    return tensor.to(device, non_blocking=device.type not in ("cpu", "mps"))

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import InitVar, dataclass
+from itertools import compress
 from typing import NoReturn
 
 import torch
@@ -37,48 +39,34 @@ class Editor:
             raise TypeError(f"edit_logits must return {describe(logits)}, got {describe(edited)}")
         return edited
 
-    def append(self, token: Tensor, real: list[bool]) -> None:
+    def append(self, token: Tensor, real: Tensor) -> None:
         if self.penalty != 1 or self.edit is not None:
-            mask = self.mask.new_tensor(real)[:, None]
-            self.tokens = torch.cat([self.tokens, token[:, None] * mask], dim=1)
-            self.mask = torch.cat([self.mask, mask], dim=1)
+            self.tokens = torch.cat([self.tokens, token[:, None]], dim=1)
+            self.mask = torch.cat([self.mask, real[:, None]], dim=1)
 
-    def select(self, rows: list[int]) -> None:
+    def select(self, rows: Tensor) -> None:
         self.tokens, self.mask = self.tokens[rows], self.mask[rows]
 
 
+@dataclass
 class Sampler:
     """Greedy, unless given a temperature above 0, `top_k` or `top_p`, which apply in that order."""
 
-    def __init__(
-        self,
-        temperature: float | None,
-        top_k: int | None,
-        top_p: float | None,
-        generator: Generators,
-        tokens: Tensor,
-    ) -> None:
-        if temperature is not None and not 0 <= temperature < math.inf:
-            raise ValueError(f"temperature must be finite and 0 or more, got {temperature}")
-        if top_k is not None:
-            check_sizes(top_k=top_k)
-        if top_p is not None and not 0 < top_p <= 1:
-            raise ValueError(f"top_p must be above 0 and at most 1, got {top_p}")
-        self.temperature, self.top_k, self.top_p = temperature, top_k, top_p
-        self.greedy = temperature == 0 or (temperature, top_k, top_p) == (None, None, None)
-        self.generator, device = generator, tokens.device.type
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    generator: Generators
+    tokens: InitVar[Tensor]
 
-        several = isinstance(generator, list | tuple)
-        for each in generator if isinstance(generator, list | tuple) else [generator]:
-            fits = isinstance(each, torch.Generator) and (each.device.type == device or self.greedy)
-            if not fits and (several or each is not None):
-                raise TypeError(
-                    f"pass generator=torch.Generator('{device}').manual_seed(n), not {each!r}"
-                )
-        if isinstance(generator, list | tuple) and len(generator) != len(tokens):
-            raise ValueError(
-                f"got {len(generator)} generators for {len(tokens)} rows. Pass one, or one a row."
-            )
+    def __post_init__(self, tokens: Tensor) -> None:
+        if self.temperature is not None and not 0 <= self.temperature < math.inf:
+            raise ValueError(f"temperature must be finite and 0 or more, got {self.temperature}")
+        if self.top_k is not None:
+            check_sizes(top_k=self.top_k)
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise ValueError(f"top_p must be above 0 and at most 1, got {self.top_p}")
+        self.greedy = self.temperature == 0 or not (self.temperature or self.top_k or self.top_p)
+        _check_generators(self.generator, len(tokens), tokens.device.type, self.greedy)
 
     def __call__(self, logits: Tensor, alive: list[bool]) -> Tensor:
         """(rows, vocab_size) to (rows,), with -1 where no token can be chosen."""
@@ -102,11 +90,22 @@ class Sampler:
     def _draw(self, chances: Tensor, alive: list[bool]) -> Tensor:
         if isinstance(self.generator, Sequence):
             draws = chances.new_zeros(len(chances), 1, dtype=torch.long)
-            for row, own in enumerate(self.generator):
-                if alive[row]:  # Alone, a row that has ended would draw no more.
-                    draws[row] = torch.multinomial(chances[row], 1, generator=own)
+            # Alone, a row that has ended would draw no more.
+            for row in compress(range(len(alive)), alive):
+                draws[row] = torch.multinomial(chances[row], 1, generator=self.generator[row])
             return draws
         return torch.multinomial(chances, 1, generator=self.generator)
+
+
+def _check_generators(generator: Generators, rows: int, device: str, greedy: bool) -> None:
+    given = generator if isinstance(generator, list | tuple) else [generator]
+    if given is generator and len(given) != rows:
+        raise ValueError(f"got {len(given)} generators for {rows} rows. Pass one, or one a row.")
+    for each in [] if generator is None else given:
+        if not isinstance(each, torch.Generator) or not (greedy or each.device.type == device):
+            raise TypeError(
+                f"pass generator=torch.Generator('{device}').manual_seed(n), not {each!r}"
+            )
 
 
 def refuse_row(row: int) -> NoReturn:

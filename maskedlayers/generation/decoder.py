@@ -1,10 +1,6 @@
 """Feeding a language model chunk by chunk."""
 
 import inspect
-import threading
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,21 +8,22 @@ import torch
 from torch import Tensor, nn
 
 from maskedlayers.calling.base import MaskedLayer
-from maskedlayers.calling.parts import unwrap
+from maskedlayers.calling.parts import takes_context, unwrap
 from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.masks import as_mask
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_batch, describe
-from maskedlayers.core.modes import is_hooked
+from maskedlayers.core.modes import upload
 from maskedlayers.functional import masked_last
 from maskedlayers.generation.probe import is_trusted, probe
 
 
 class Decoder:
-    """Gives each row's next logits, (batch, vocab_size): for the prompts, then for each token.
+    """Gives each row's next logits, (batch, vocab_size): `start` for the prompts, then `step`.
 
-    Finished rows are dropped from the batch. Where the rows must stay, because the cache is the
-    caller's or the model holds a context for each, they go on as padding, which the layers skip.
+    The model runs on the rows that `select` chose last, or at first on all. Masks stay on the host
+    until a call needs them, so that no layer has to read one from the device. The cache is
+    `shared` if it is the caller's. `count` is the most steps that will be asked for.
     """
 
     def __init__(
@@ -43,89 +40,81 @@ class Decoder:
             raise TypeError(f"convert the {type(model).__name__} with convert.from_transformers")
         if not isinstance(cache, KVCache | None):
             raise TypeError(f"cache must be a maskedlayers.KVCache, got {describe(cache)}")
-        self.model, self.tokens, self.mask, self.shared = model, tokens, mask, cache is not None
+        self.model, self.tokens, self.mask, self.count = model, tokens, mask.cpu(), count
+        self.device, self.shared = tokens.device, cache is not None
         self.cache = KVCache(forget=True) if cache is None else cache
-        self.context = _context(context, context_mask, len(tokens))
-        self._parts, inner = list(model.modules()), unwrap(model)
-        reads_context = any(isinstance(m, MaskedLayer) and m.takes_context for m in self._parts)
-        self.holds_rows = reads_context and context is None
-        self._rows = list(range(len(tokens)))  # The caller's row for each of the cache's.
+        self._rows = list(range(len(tokens)))  # The caller's row for each of the model's.
+
+        self._uncompiled = getattr(model, "_orig_mod", model)
+        self._parts = list(self._uncompiled.modules())
+        self._trusted = all(map(is_trusted, self._parts))
+        self._last_only = "last_only" in inspect.signature(unwrap(model).forward).parameters
+        self._use(_context(context, context_mask, len(tokens)))
+        reads_context = any(map(takes_context, self._parts))
+        self.holds_context = reads_context and context is None
         self._longest = self._checked_length(count, reads_context)
 
-        self._inference = False
-        self._takes_layout = isinstance(inner, MaskedLayer) and inner.takes_layout
-        last_only = "last_only" in inspect.signature(inner.forward).parameters
-        self._options = {"last_only": True} if last_only else {}
-
     def start(self) -> Tensor:
-        model = getattr(self.model, "_orig_mod", self.model)  # The probe is not worth compiling.
-        parts = list(model.modules())
-        if all(map(is_trusted, parts)):
-            # Inference mode is faster, but tensors made in it must not reach other people's code.
-            self._inference = not (self.shared or self.context or any(map(is_hooked, parts)))
-        else:
-            probe(model, partial(self._logits, model), self.tokens, self.mask, self._longest)
-        logits = self.feed(self.tokens, self.mask.cpu())
-        if any(part in self.cache and getattr(part, "stride", (1,)) != (1,) for part in parts):
+        """The logits after the prompts, once the model is known to be fit for chunks."""
+        if not self._trusted:
+            run = partial(self._logits, self._uncompiled)  # The probe is not worth compiling.
+            probe(self._uncompiled, run, self.tokens, self.mask, self._longest)
+        logits = self.feed(self.tokens, self.mask)
+        if any(p in self.cache and getattr(p, "stride", (1,)) != (1,) for p in self._parts):
             raise TypeError("a strided layer gives some tokens no logits, so it cannot generate")
+        self._has_past = len(self.cache.lengths) > 0  # A model may need none at all.
         return logits
 
-    def step(self, token: Tensor, alive: list[bool], parents: list[int] | None = None) -> Tensor:
-        """With `parents`, each row continues that row of the last step."""
-        if self.shared or self.holds_rows:
-            return self.feed(token[:, None], None if all(alive) else torch.tensor(alive)[:, None])
-        rows = [row for row, busy in enumerate(alive) if busy]
-        sources = rows if parents is None else [parents[row] for row in rows]
-        if sources != self._rows:
-            place = {row: i for i, row in enumerate(self._rows)}
-            index = [place[source] for source in sources]
-            if len(self.cache.lengths):  # A model may need no past at all.
-                self.cache.select(index)
-            self.context = {name: tensor[index] for name, tensor in self.context.items()}
-        self._rows = rows
-        if len(rows) == len(alive):
-            return self.feed(token[:, None], None)
-        logits = self.feed(token[rows, None], None)
-        return logits.new_zeros(len(alive), logits.shape[1]).index_put_(
-            (token.new_tensor(rows),), logits
-        )
+    def select(self, parents: dict[int, int]) -> None:
+        """Go on with these rows only. Each continues its parent, a row that ran before."""
+        places = {row: place for place, row in enumerate(self._rows)}
+        order, self._rows = [places[parent] for parent in parents.values()], list(parents)
+        self._index = upload(torch.tensor(self._rows), self.device)
+        if self._has_past:
+            self.cache.select(order)
+        index = torch.tensor(order)
+        self._use({name: each[upload(index, each.device)] for name, each in self._context.items()})
 
-    def feed(self, tokens: Tensor, host_mask: Tensor | None) -> Tensor:
-        if not self._inference:
-            return self._logits(self.model, tokens, host_mask, self.cache)
-        with torch.inference_mode():
-            logits = self._logits(self.model, tokens, host_mask, self.cache)
-        return logits.clone()
+    def step(self, token: Tensor, alive: list[bool]) -> Tensor:
+        """The logits after one more token, (batch,), which is padding where not `alive`."""
+        mask = torch.tensor([[alive[row]] for row in self._rows])
+        if len(self._rows) == len(token):
+            return self.feed(token[:, None], mask)
+        logits = self.feed(token[self._index, None], mask)
+        return logits.new_zeros(len(token), logits.shape[1]).index_put_((self._index,), logits)
 
-    def _logits(
-        self, model: nn.Module, tokens: Tensor, host_mask: Tensor | None, cache: KVCache
-    ) -> Tensor:
-        mask: Any = None
-        if not self._takes_layout:
-            mask = as_mask(None, tokens) if host_mask is None else host_mask.to(tokens.device)
-        elif host_mask is not None:
-            mask = Layout(host_mask).to(tokens.device, non_blocking=True)
+    def feed(self, tokens: Tensor, mask: Tensor) -> Tensor:
+        """Add a chunk to the cache, and return each row's last logits."""
+        return self._logits(self.model, tokens, mask, self.cache)
+
+    def _logits(self, model: nn.Module, tokens: Tensor, mask: Tensor, cache: KVCache) -> Tensor:
+        # Our own layers are faster without a mask, but a user's code may count on having one.
+        layout = None if self._trusted and mask.all() else Layout(mask).to(self.device)
+        given = layout if layout is None or isinstance(unwrap(model), MaskedLayer) else layout.mask
         with cache.step():
-            logits = model(tokens, mask, cache=cache, **self.context, **self._options)
-            if not isinstance(logits, Tensor):
-                raise TypeError(f"the model must return its logits alone, got {describe(logits)}")
-            if self._options and logits.ndim != 2:
-                raise ValueError(
-                    f"with last_only, return (batch, vocab_size); got {describe(logits)}. "
-                    "functional.masked_last picks each row's last real token."
-                )
-            return logits if self._options else masked_last(logits, mask)
+            logits = model(tokens, given, cache=cache, **self._keywords)
+        if not isinstance(logits, Tensor):
+            raise TypeError(f"the model must return its logits alone, got {describe(logits)}")
+        if self._last_only and logits.ndim != 2:
+            raise ValueError(
+                f"with last_only, return (batch, vocab_size); got {describe(logits)}. "
+                "functional.masked_last picks each row's last real token."
+            )
+        return logits if self._last_only else masked_last(logits, layout)
+
+    def _use(self, context: dict[str, Any]) -> None:
+        """Give the model this context from now on. The cache knows it by its very tensors."""
+        self._context = context
+        self._keywords = context | ({"last_only": True} if self._last_only else {})
+        if (mask := context.get("context_mask")) is not None:
+            self._keywords["context_mask"] = Layout(mask).to(context["context"].device).mask
 
     def _checked_length(self, count: int, reads_context: bool) -> int:
-        lengths = self.mask.sum(1).tolist()
-        if empty := [row for row, length in enumerate(lengths) if length == 0]:
-            raise ValueError(
-                f"the prompts in rows {empty} are empty. Give each at least one token."
-            )
-        positions = self.cache.positions(self.mask)
-        longest = int(positions.max()) + 1 if lengths else 0
+        """The most tokens that the model will see in a row, unless they are too many."""
+        positions = self.cache.positions(Layout(self.mask).to(self.device))
+        longest = int(positions.max()) + 1 if len(positions) else 0
         # An encoder's layers have limits of their own, which do not bind the decoder.
-        layers = [] if reads_context else [m for m in self._parts if isinstance(m, MaskedLayer)]
+        layers = [] if reads_context else [p for p in self._parts if isinstance(p, MaskedLayer)]
         stated = [getattr(part, "max_length", None) for part in (self.model, *layers)]
         limit = min((each for each in stated if isinstance(each, int)), default=None)
         if limit is not None and longest + count > limit:
@@ -137,38 +126,14 @@ class Decoder:
 
 
 def _context(context: Tensor | None, mask: Mask, rows: int) -> dict[str, Tensor]:
+    """The context, and its mask on the host, under the names that the model takes them by."""
     if context is None:
         if mask is not None:
             raise TypeError("context_mask was given without a context. Pass context= too.")
         return {}
     check_batch(context, "context")
     if len(context) != rows:
-        raise ValueError(
-            f"there are {rows} prompts but {len(context)} contexts. Give each its own."
-        )
+        raise ValueError(f"got {len(context)} contexts for {rows} prompts. Give each its own.")
     if mask is None:
         return {"context": context}
-    return {"context": context, "context_mask": as_mask(mask, context, name="context_mask")}
-
-
-# The calls that are holding each module out of training mode. The last to end puts it back.
-_holds: Counter[nn.Module] = Counter()
-_lock = threading.Lock()
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    with _lock:
-        held = [part for part in model.modules() if part.training or part in _holds]
-        _holds.update(held)
-        for part in held:
-            part.training = False
-    try:
-        yield
-    finally:
-        with _lock:
-            _holds.subtract(held)
-            for part in held:
-                if not _holds[part]:
-                    del _holds[part]
-                    part.training = True
+    return {"context": context, "context_mask": as_mask(mask, context, name="context_mask").cpu()}

@@ -1,20 +1,21 @@
 """`generate` and `stream`: the checks of a request, and the loop that picks one token at a time."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from maskedlayers.core.batch.collating import pad_batch
 from maskedlayers.core.batch.layout import Mask
 from maskedlayers.core.batch.masks import as_mask
 from maskedlayers.core.cache.kv_cache import KVCache
-from maskedlayers.core.cache.ledger import Undo
-from maskedlayers.core.checks import check_sizes, check_tokens, describe
+from maskedlayers.core.checks import check_sizes, check_tokens
+from maskedlayers.core.modes import upload
 from maskedlayers.generation.beams import beam_search
 from maskedlayers.generation.choosing import EditLogits, Editor, Generators, Sampler, refuse_row
-from maskedlayers.generation.decoder import Decoder, evaluating
+from maskedlayers.generation.decoder import Decoder
+from maskedlayers.generation.evaluating import evaluate
 
 
 def generate(
@@ -44,16 +45,24 @@ def generate(
 
     Args:
         model: called as `model(tokens, mask, cache=cache)`, for (batch, time, vocab_size) logits.
+        max_new_tokens: with the longest prompt and the cache, it must fit the model's `max_length`.
         eos_token_id: one or several ids that end a row. The end token is real.
-        generator: one for the batch, or one for each row, whose sample then ignores the others.
-        length_penalty: a finished beam's log-probability is divided by its length to this power.
+        pad_token_id: what fills the rows that have ended.
+        temperature: divides the logits. `top_k` and then `top_p` narrow the choice after it.
+        generator: on the model's device. One for the batch, or a list with one for each row, whose
+            sample then ignores the others.
+        num_beams: above 1, and up to 4096, the width of a beam search, which does not sample.
+        length_penalty: a finished beam's log-probability is divided by its length to this power,
+            which lies between -32 and 32.
         repetition_penalty: above 1, makes the real tokens of this call less likely to recur.
         edit_logits: `(logits, tokens, mask) -> logits`, called before each choice with the whole
             batch's (batch, vocab_size) logits, and this call's prompts and new tokens so far.
+            With beams, it gets `num_beams` rows of log-probabilities for each prompt.
         cache: continue from this past. It ends up holding the prompts and every new token, or, if
-            the call fails, what it held before.
+            the call fails or is interrupted, what it held before.
         context: with `context_mask`, what the model attends to: a row for each prompt.
 
+    >>> from maskedlayers import pad_batch
     >>> from maskedlayers.models import GPT
     >>> model = GPT(100, 16, num_heads=2, num_layers=1)
     >>> new_tokens, new_mask = generate(model, *pad_batch([[1, 2, 3], [4]]), max_new_tokens=5)
@@ -64,20 +73,23 @@ def generate(
     ends, editor = _end_ids(eos_token_id), Editor(tokens, mask, repetition_penalty, edit_logits)
     sampler = Sampler(temperature, top_k, top_p, generator, tokens)
     check_sizes(num_beams=num_beams)
+    if num_beams > 4096:
+        raise ValueError(f"num_beams must be at most 4096, got {num_beams}")
     if num_beams > 1 and not sampler.greedy:
         raise ValueError("beam search does not sample: leave out temperature, top_k and top_p")
-    if not -torch.inf < length_penalty < torch.inf:
-        raise ValueError(f"length_penalty must be finite, got {length_penalty}")
+    if not -32 <= length_penalty <= 32:  # Further out, a length to this power may overflow.
+        raise ValueError(f"length_penalty must be from -32 to 32, got {length_penalty}")
     decoder = Decoder(model, tokens, mask, max_new_tokens, cache, context, context_mask)
 
-    with evaluating(model), torch.no_grad(), Undo(decoder.cache):
-        if num_beams > 1:
-            rows = beam_search(decoder, editor, max_new_tokens, ends, num_beams, length_penalty)
-        else:
-            steps = list(_steps(decoder, editor, sampler, max_new_tokens, ends))
-            rows = [[step[i] for step in steps if step[i] is not None] for i in range(len(tokens))]
-    new_tokens, new_mask = pad_batch(rows, value=pad_token_id)
-    return new_tokens.to(tokens.device), new_mask.to(tokens.device)
+    def work() -> tuple[Tensor, Tensor]:
+        if num_beams > 1 and max_new_tokens and len(tokens):
+            new, real = beam_search(decoder, editor, ends, num_beams, length_penalty)
+            return new.where(real, int(pad_token_id)), real
+        steps = list(_steps(decoder, editor, sampler, ends, pad_token_id))
+        new = torch.column_stack([tokens[:, :0], *(token for token, _ in steps)])
+        return new, torch.column_stack([mask[:, :0], *(real for _, real in steps)])
+
+    return evaluate(model, decoder.cache, work)
 
 
 def stream(
@@ -113,42 +125,39 @@ def stream(
     ends, editor = _end_ids(eos_token_id), Editor(tokens, mask, repetition_penalty, edit_logits)
     sampler = Sampler(temperature, top_k, top_p, generator, tokens)
     decoder = Decoder(model, tokens, mask, max_new_tokens, cache, context, context_mask)
-
-    def yields(steps: Iterator[list]) -> Iterator[tuple[Tensor, Tensor]]:
-        while True:
-            with evaluating(model), torch.no_grad(), Undo(decoder.cache):
-                step = next(steps, None)
-            if step is None:
-                return
-            ids = tokens.new_tensor([pad_token_id if each is None else each for each in step])
-            yield ids, mask.new_tensor([each is not None for each in step])
-
-    return yields(_steps(decoder, editor, sampler, max_new_tokens, ends))
+    steps = _steps(decoder, editor, sampler, ends, pad_token_id)
+    advance = partial(evaluate, model, decoder.cache, lambda: next(steps, None))
+    # No line of ours may run between a step and its yield, or Ctrl-C could lose a token there.
+    return (step for step in iter(advance, None))
 
 
 def _steps(
-    decoder: Decoder, editor: Editor, sampler: Sampler, count: int, ends: set[int]
-) -> Iterator[list]:
-    """Each step's ids, with None for the rows that have ended."""
+    decoder: Decoder, editor: Editor, sampler: Sampler, ends: set[int], pad: int
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each step's tokens, and which of them are real."""
     alive = [True] * len(decoder.tokens)
-    if not alive or (count == 0 and not decoder.shared):
+    if not alive or (decoder.count == 0 and not decoder.shared):
         return
-    logits = decoder.start()
-    for remaining in reversed(range(count)):
+    logits, real = decoder.start(), decoder.tokens.new_ones(len(alive), dtype=torch.bool)
+    for remaining in reversed(range(decoder.count)):
         token = sampler(editor(logits), alive)
-        ids, real = token.tolist(), alive  # The step's only read of the device.
-        for row, each in enumerate(ids):
-            if real[row] and each < 0:
-                refuse_row(row)
-        alive = [was and each not in ends for was, each in zip(real, ids, strict=True)]
-        token = token.clamp(min=0)
+        ids = token.tolist()  # The step's only read of the device.
+        if stuck := [row for row, each in enumerate(ids) if alive[row] and each < 0]:
+            refuse_row(stuck[0])
+        token = token.where(real, 0)
         editor.append(token, real)
-
         if decoder.shared:  # The caller's cache takes every token, before the caller can stop us.
-            logits = decoder.step(token, real)
-        yield [each if was else None for was, each in zip(real, ids, strict=True)]
-        if not remaining or not any(alive):
+            logits = decoder.step(token, alive)
+        yield token.where(real, int(pad)), real.clone()
+
+        going = [was and each not in ends for was, each in zip(alive, ids, strict=True)]
+        if not remaining or not any(going):
             return
+        if going != alive:
+            alive, real = going, upload(torch.tensor(going), decoder.device)
+            # Rows that the caller or the model keeps track of stay, as padding. Others leave.
+            if not (decoder.shared or decoder.holds_context):
+                decoder.select({row: row for row, busy in enumerate(alive) if busy})
         if not decoder.shared:
             logits = decoder.step(token, alive)
 
@@ -156,9 +165,11 @@ def _steps(
 def _prompts(tokens: Tensor, mask: Mask, count: int, pad_token_id: int) -> tuple[Tensor, Tensor]:
     check_tokens(tokens)
     check_sizes(0, max_new_tokens=count)
-    if not hasattr(pad_token_id, "__index__"):
-        raise TypeError(f"pad_token_id must be an integer, got {describe(pad_token_id)}")
-    return tokens.long(), as_mask(mask, tokens)
+    check_sizes(torch.iinfo(torch.long).min, pad_token_id=pad_token_id)
+    real = as_mask(mask, tokens)
+    if empty := (~real.any(1)).nonzero()[:, 0].tolist():
+        raise ValueError(f"the prompts in rows {empty} are empty. Give each at least one token.")
+    return tokens.long(), real
 
 
 def _end_ids(eos_token_id: Any) -> set[int]:

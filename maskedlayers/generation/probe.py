@@ -1,21 +1,23 @@
 """Finding out, on a few tokens, whether a model's cache holds all that it needs of the past."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from maskedlayers.calling.parts import takes_context, unwrap
-from maskedlayers.core.batch.masks import lengths_to_mask
+from maskedlayers.core.batch.masks import Side, lengths_to_mask
 from maskedlayers.core.cache.kv_cache import KVCache
+from maskedlayers.core.modes import upload
 
 # These packages' modules refuse a cache that they cannot honour.
 _TRUSTED = ("maskedlayers.", "torch.", "peft.")
 _LENGTH = 12
 
 # Gives each row's last logits for tokens, their mask on the host, and a cache.
-Run = Callable[[Tensor, Tensor | None, KVCache], Tensor]
+Run = Callable[[Tensor, Tensor, KVCache], Tensor]
 
 
 def is_trusted(module: nn.Module) -> bool:
@@ -27,19 +29,22 @@ def is_trusted(module: nn.Module) -> bool:
 
 
 def probe(model: nn.Module, run: Run, prompts: Tensor, mask: Tensor, longest: int) -> None:
-    """Refuse a model whose logits for a short text differ when it comes in two chunks."""
+    """Refuse a model whose logits for a short text differ when it comes in two chunks.
+
+    `mask`, that of the prompts, is on the host.
+    """
     # A dilated convolution reads nothing that is nearer than its dilation.
     gap = max((m.dilation[0] for m in model.modules() if isinstance(m, nn.Conv1d)), default=0)
     length, name = min(_LENGTH + gap, longest), type(unwrap(model)).__name__
     if length < 2:
         return
     # A prompt's own id alternates with a neighbour, which is sure to be in the vocabulary.
-    own = prompts.gather(1, mask.int().argmax(1, keepdim=True))
-    odd = (length - torch.arange(length, device=own.device)) % 2
-    text, cache = torch.where(odd == 1, own, (own - 1).abs()), KVCache()
-    whole = run(text, None, KVCache())
-    for chunk in _chunks(text, mask.cpu()):
-        chunked = run(*chunk, cache)
+    own = prompts.cpu().gather(1, mask.int().argmax(1, keepdim=True))
+    text = torch.where((length - torch.arange(length)) % 2 == 1, own, (own - 1).abs())
+    whole = partial(run, upload(text, prompts.device), torch.ones_like(text, dtype=torch.bool))
+    expected, cache = whole(KVCache()), KVCache()
+    for chunk, real in _chunks(text, mask):
+        chunked = run(upload(chunk, prompts.device), real, cache)
 
     if not any(map(takes_context, model.modules())):  # Or else they may belong to an encoder.
         layers = [(n, m) for n, m in model.named_modules() if getattr(m, "_remembers", False)]
@@ -48,9 +53,9 @@ def probe(model: nn.Module, run: Run, prompts: Tensor, mask: Tensor, longest: in
                 f"{name} forgets the past: {left_out} did not use the cache. Pass `cache=cache` to "
                 "them, and keep layers that take none out of the module that generates."
             )
-    if _agree(chunked, whole, model):
+    if _agree(chunked, expected, model):
         return
-    if not _agree(run(text, None, KVCache()), whole, model):
+    if not _agree(whole(KVCache()), expected, model):
         raise ValueError(
             f"{name} is random in evaluation mode. Give F.dropout training=self.training."
         )
@@ -61,20 +66,16 @@ def probe(model: nn.Module, run: Run, prompts: Tensor, mask: Tensor, longest: in
     )
 
 
-def _chunks(text: Tensor, prompt_mask: Tensor) -> list[tuple[Tensor, Tensor | None]]:
+def _chunks(text: Tensor, prompt_mask: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Two chunks, which are uneven and padded on the prompts' side if those are padded."""
     rows, length = text.shape
-    if prompt_mask.all() or length < 3:
-        return [(text[:, :-1], None), (text[:, -1:], None)]
-    cut = length - 2 + torch.arange(rows) % 2
-    early = lengths_to_mask(cut, length).to(text.device)
-    chunks: list[tuple[Tensor, Tensor | None]] = []
-    for real, lengths, width in ((early, cut, length - 1), (~early, length - cut, 2)):
-        mask = lengths_to_mask(lengths, width, side="left" if prompt_mask[:, -1].all() else "right")
-        chunks.append(
-            (text.new_zeros(rows, width).masked_scatter(mask.to(text.device), text[real]), mask)
-        )
-    return chunks
+    uneven = length > 2 and not prompt_mask.all()
+    side: Side = "left" if prompt_mask[:, -1].all() else "right"
+    cut = length - 2 + torch.arange(rows) % 2 if uneven else torch.full((rows,), length - 1)
+    early = lengths_to_mask(cut, length)
+    for part, width in ((early, length - 1), (~early, 2 if uneven else 1)):
+        mask = lengths_to_mask(part.sum(1), width, side=side)
+        yield text.new_zeros(rows, width).masked_scatter(mask, text[part]), mask
 
 
 def _agree(found: Tensor, expected: Tensor, model: nn.Module) -> bool:

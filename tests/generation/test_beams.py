@@ -102,3 +102,48 @@ def test_a_context_is_encoded_once_and_dropped_with_its_row(num_beams):
 def test_beams_do_not_sample():
     with pytest.raises(ValueError, match="does not sample"):
         ml.generate(nn.Identity(), torch.tensor([[1]]), max_new_tokens=1, num_beams=2, top_k=2)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"num_beams": 4097}, "at most 4096"),
+        ({"num_beams": 10**5}, "at most 4096"),
+        ({"num_beams": 2, "length_penalty": 10**9}, "from -32 to 32"),
+        ({"num_beams": 2, "length_penalty": -1e4}, "from -32 to 32"),
+        ({"num_beams": 2, "length_penalty": torch.nan}, "from -32 to 32"),
+    ],
+    ids=str,
+)
+def test_options_past_their_limit_are_refused_before_any_work(options, message):
+    with pytest.raises(ValueError, match=message):
+        ml.generate(nn.Identity(), torch.tensor([[1]]), max_new_tokens=3, **options)
+
+
+@pytest.mark.parametrize("penalty", [-32, 32])
+def test_the_limits_can_be_reached(penalty):
+    model = lively(GPT(4, 8, num_heads=2, num_layers=1))
+    options = {"max_new_tokens": 3, "eos_token_id": 0, "num_beams": 4096, "length_penalty": penalty}
+    found = ml.generate(model, torch.tensor(PROMPTS[:1]), **options)
+    assert rows(*found) == [best_of_all(model, PROMPTS[0], penalty)]
+
+
+@pytest.mark.parametrize("num_beams", [1, 2])
+@pytest.mark.parametrize(("batch", "count"), [(0, 3), (2, 0)])
+def test_no_prompts_or_no_new_tokens_give_an_empty_batch(batch, count, num_beams):
+    model, cache = GPT(4, 8, num_heads=2, num_layers=1), ml.KVCache()
+    options = {"max_new_tokens": count, "num_beams": num_beams, "cache": cache}
+    new, mask = ml.generate(model, torch.ones(batch, 3).long(), **options)
+    assert (new.shape, mask.shape) == ((batch, 0), (batch, 0))
+    assert (new.dtype, mask.dtype, cache.lengths.tolist()) == (torch.long, torch.bool, [3] * batch)
+
+
+def test_short_results_are_filled_with_the_pad_token():
+    def end_prompt_1(logits, tokens, mask):
+        logits[:, 0] = torch.where(tokens[:, 0] == 1, 99.0, -99.0)
+        return logits
+
+    options = {"eos_token_id": 0, "pad_token_id": -1, "num_beams": 2, "edit_logits": end_prompt_1}
+    model = GPT(4, 8, num_heads=2, num_layers=1)
+    new, mask = ml.generate(model, torch.tensor([[1], [2]]), max_new_tokens=3, **options)
+    assert (new[0].tolist(), mask.sum(1).tolist()) == ([0, -1, -1], [1, 3])

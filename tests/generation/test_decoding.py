@@ -159,7 +159,11 @@ def test_sampling_follows_the_distribution(options, expected):
         ({"top_p": 1.5}, "top_p"),
         ({"eos_token_id": [1.5]}, "eos_token_id"),
         ({"eos_token_id": "</s>"}, "eos_token_id"),
+        ({"pad_token_id": None}, "pad_token_id"),
         ({"generator": 3}, "manual_seed"),
+        ({"generator": [torch.Generator(), None]}, "manual_seed"),
+        ({"generator": [torch.Generator()]}, "1 generators for 2 rows"),
+        ({"context": torch.ones(3, 2)}, "3 contexts for 2 prompts"),
         ({"cache": {}}, "KVCache"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -373,3 +377,27 @@ def test_a_scripted_part_generates():
     assert rows(*ml.generate(model, torch.tensor([[1]]), max_new_tokens=4)) == [
         greedy(model, [1], 4)
     ]
+
+
+@pytest.mark.parametrize("base", [nn.Module, ml.MaskedLayer])
+def test_a_users_model_gets_a_bool_mask_even_without_padding(base):
+    masks = []
+
+    class Bigram(base):
+        def forward(self, tokens, mask, cache):
+            masks.append(mask)
+            return nn.functional.one_hot((tokens + 1) % 11, 11).float()
+
+    new = ml.generate(Bigram(), torch.tensor([[1], [3]]), max_new_tokens=4, eos_token_id=5)
+    assert rows(*new) == [[2, 3, 4, 5], [4, 5]]
+    assert {(type(mask), mask.dtype) for mask in masks} == {(torch.Tensor, torch.bool)}
+    assert [len(mask) for mask in masks[-4:]] == [2, 2, 1, 1]
+
+
+def test_editing_what_a_stream_yields_changes_no_later_step(model):
+    batch, found = ml.pad_batch(PROMPTS), []
+    options = {"max_new_tokens": 4, "repetition_penalty": 2.0}
+    for token, real in ml.stream(model, *batch, **options):
+        found.append(token.clone())
+        token.zero_(), real.zero_()
+    close(torch.stack(found, 1), ml.generate(model, *batch, **options)[0], 0)
