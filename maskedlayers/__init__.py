@@ -3,7 +3,7 @@
 from maskedlayers import functional, migrations
 from maskedlayers.calling.base import MaskedLayer, MaskedPool
 from maskedlayers.core.batch.collating import pack_batch, pad_batch
-from maskedlayers.core.batch.layout import Layout, as_layout
+from maskedlayers.core.batch.layout import Layout
 from maskedlayers.core.batch.masks import (
     as_mask,
     causal_mask,
@@ -12,6 +12,7 @@ from maskedlayers.core.batch.masks import (
     token_positions,
     zero_padding,
 )
+from maskedlayers.core.batch.reading import as_layout
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.generation import generate, stream
 from maskedlayers.layers.attention import CausalSelfAttention, SelfAttention

@@ -7,11 +7,15 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from maskedlayers.calling import base
-from maskedlayers.core.batch import collating, layout, masks, sequences
-from maskedlayers.core.batch.layout import as_layout
-from maskedlayers.core.cache import states
-from maskedlayers.core.cache.kv_cache import KVCache, Past
-from maskedlayers.core.cache.states import Keys
+from maskedlayers.core.batch import collating, masks
+from maskedlayers.core.batch.layout import Layout
+from maskedlayers.core.batch.ragged import Ragged
+from maskedlayers.core.batch.reading import as_layout, layout_of
+from maskedlayers.core.batch.sequences import Sequences
+from maskedlayers.core.batch.static import Static
+from maskedlayers.core.cache.contexts import Context
+from maskedlayers.core.cache.kv_cache import KVCache
+from maskedlayers.core.cache.states import Keys, Past, Summary
 from maskedlayers.layers.cross_attention import CrossAttention
 
 
@@ -26,12 +30,25 @@ class _OldCache(KVCache):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__class__ = KVCache  # type: ignore[assignment]
         KVCache.__init__(self)
-        self._has_model = state["_has_model"]
+        self.ledger.has_model = state["_has_model"]
         for layer, (mask, stores) in state["_entries"].items():
-            layout, slots = as_layout(mask, mask), mask.shape[1]
+            layout, slots = layout_of(mask), mask.shape[1]
             rows = [layout.sequences.to_rows(layout.pack(store[:, :slots])) for store in stores]
             keys = Keys(rows[0], rows[1], slots) if rows else None
-            self._pasts[layer], self._device = Past(mask.sum(1).cpu(), keys, 1), mask.device
+            self.ledger.pasts[layer] = Past(mask.sum(1).cpu(), keys, 1)
+            self.ledger.device = mask.device
+
+
+class _OldSequences(Sequences):
+    """In 0.2.0, one class with flags stood for all three kinds."""
+
+    def __setstate__(self, old: dict[str, Any]) -> None:
+        new = Sequences(old["count"], old["width"], old["device"])
+        if old["ragged"]:
+            new = Ragged(old["_lengths"], old["size"], old["width"], old["device"])
+        elif old["static"]:
+            new = Static(masks.padding_mask(old["_lengths"], old["width"], "right"))
+        self.__class__, self.__dict__ = type(new), vars(new)  # type: ignore[assignment]
 
 
 # Each module that a release had, and the names that it held.
@@ -39,10 +56,10 @@ _MOVED: dict[str, dict[str, Any]] = {
     "cache": {"KVCache": _OldCache, "_Entry": _Entry},
     "core.batching": vars(collating),
     "core.cache": {"KVCache": KVCache, "Past": Past},
-    "core.layout": vars(layout),
+    "core.layout": {"Layout": Layout, "as_layout": as_layout},
     "core.masks": vars(masks),
-    "core.sequences": vars(sequences),
-    "core.states": vars(states),
+    "core.sequences": {"Sequences": _OldSequences},
+    "core.states": {"Context": Context, "Keys": Keys, "Summary": Summary},
     "layers.attention": {"CrossAttention": CrossAttention},
     "layers.base": vars(base),
     "layout": vars(masks),

@@ -3,8 +3,7 @@ import torch
 
 from maskedlayers.core import modes
 from maskedlayers.core.attention import buckets
-from maskedlayers.core.batch import reductions
-from maskedlayers.layers import windows
+from maskedlayers.core.batch import layout, ragged, reading
 from tests.accelerator import device as simulated
 
 torch.set_num_threads(1)  # The tensors are tiny, and the tests run in parallel.
@@ -18,14 +17,18 @@ def seed():
 
 
 def force(path, patch):
-    """Run tiny inputs as they are, as large ones run, or as accelerators and exporters do."""
+    """Run tiny inputs as they are, as large ones run, or as under a graph's capture or export."""
     if path == "large":
-        patch.setitem(buckets.CALL_COST, "cpu", 0)
-        patch.setattr(reductions, "_LONG", 0)
-        patch.setattr(reductions, "_MAX_BAG", 2)
-        patch.setattr(windows, "_MIN_ELEMENTS", 0)
+        patch.setattr(buckets, "CPU_COSTS", buckets.Costs(0, 32))
+        patch.setattr(buckets, "ACCELERATOR_COSTS", buckets.Costs(0, 32))
+        patch.setattr(layout, "_LONG", 0)
+        patch.setattr(ragged, "_LONG", 0)
+        patch.setattr(ragged, "_MAX_BAG", 2)
+        patch.setattr(reading, "_LARGE", 0)
     elif path == "static":
-        patch.setattr(modes, "READS_THE_CPU", False)
+        patch.setattr(modes, "COMPILES_UNKNOWN_SIZES", False)
+        for module in (torch.cpu, getattr(torch, simulated.NAME, torch.cuda)):
+            patch.setattr(module, "is_current_stream_capturing", lambda: True, raising=False)
 
 
 @pytest.fixture(params=PATHS)

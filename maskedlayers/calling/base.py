@@ -1,24 +1,35 @@
 """The base classes of every layer."""
 
 import inspect
-from types import FunctionType
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, Protocol, TypeVar
 
+import torch
 from torch import nn
 
-from maskedlayers.calling.rules import call_layer, method_for_layouts, output_mask_for_layouts
+from maskedlayers.calling import rules
+from maskedlayers.calling.chunks import call_with_cache, note_uncached
 from maskedlayers.core.batch.layout import Layout
-from maskedlayers.core.batch.masks import layout_of
+from maskedlayers.core.batch.reading import layout_of
 from maskedlayers.core.cache.kv_cache import KVCache
-from maskedlayers.core.cache.ledger import Step
-from maskedlayers.core.checks import describe
+from maskedlayers.core.checks import check_mask, describe
+from maskedlayers.core.modes import is_hooked, with_own_code
+
+Result = TypeVar("Result", covariant=True)
+
+
+class _Returning(Protocol[Result]):
+    """Lets a type checker see that calling a layer gives what its `forward` gives."""
+
+    @property
+    def forward(self) -> Callable[..., Result]: ...
 
 
 class MaskedLayer(nn.Module):
     """A module called as `layer(x, mask=None)`, which treats each sequence as if it were alone.
 
-    Subclass it and write `forward`. Stacks and blocks then hand it a padded batch with one sequence
-    in each row, and a bool mask, however the caller has laid the batch out.
+    Subclass it and write `forward`. That and your other public methods are given one sequence in
+    each row and a bool mask, however the caller has laid the batch out.
 
     >>> from maskedlayers import zero_padding
     >>> class RunningSum(MaskedLayer):
@@ -28,17 +39,26 @@ class MaskedLayer(nn.Module):
     tensor([1., 0., 2.])
     """
 
+    per_token: tuple[str, ...] = ()
+    """The parameters of `forward` that are laid out as `x` is, (batch, time, ...)."""
+    per_sequence: tuple[str, ...] = ()
+    """The parameters of `forward` with an entry for each sequence, as a pool's output has."""
     takes_layout = False
-    """Set it beside a `forward` that starts with `as_layout`, to be spared the padded batch."""
+    """Set it beside a `forward` that starts with `as_layout`, to be given documents as packed."""
     takes_cache = False
     """Whether the layer may be fed in chunks. A `cache` parameter in `forward` sets it."""
-    takes_context = False
-    """Whether stacks hand it their context. A `context` parameter in `forward` sets it."""
     sees_future = False
     """True if the layer's own code is known to read later tokens, so that decoders refuse it."""
 
+    # What `__init_subclass__` finds out about `forward`: the function if it may be given a Layout,
+    # the module of this package that defines it, its parameters, and whether it has **kwargs.
+    _takes_layout: ClassVar[tuple[Callable, ...]] = ()
+    _home: ClassVar[str] = ""
+    _names: ClassVar[tuple[str, ...]] = ()
+    _passes_on: ClassVar[bool] = False
+    _own_context: ClassVar[bool] = False
+
     _whole_step: ClassVar[bool | None] = None
-    _must_pass_cache_on = False
     _remembers = False
     """Whether a call with a cache must leave something in it."""
     _defaults: ClassVar[dict[str, Any]] = {}
@@ -49,6 +69,11 @@ class MaskedLayer(nn.Module):
         """Whether the output has no time axis."""
         return False
 
+    @property
+    def takes_context(self) -> bool:
+        """Whether stacks hand it their context. A `context` parameter in `forward` sets it."""
+        return "context" in self._inputs()
+
     def output_mask(self, mask: Any) -> Any:
         """The mask of the output, given that of the input. Override it if the length changes.
 
@@ -56,7 +81,8 @@ class MaskedLayer(nn.Module):
         """
         if isinstance(mask, Layout):
             return self._output_layout(mask)
-        return self._output_layout(layout_of(mask)).mask
+        after = self._output_layout(layout := layout_of(mask, wait=False))
+        return check_mask(mask) if after is layout else after.mask
 
     def _output_layout(self, layout: Layout) -> Layout:
         return layout
@@ -64,46 +90,52 @@ class MaskedLayer(nn.Module):
     def _check_part(self, name: str, part: nn.Module) -> None:
         """Refuse a child that would break the contract, before it is put in."""
 
+    @property
+    def _needs_past(self) -> bool:
+        """Whether the layer is known to give other results in chunks, if it has no cache."""
+        return self.sees_future or self._remembers
+
+    def _inputs(self) -> rules.Inputs:
+        """The keywords that stacks hand to this layer."""
+        inputs = inputs_of_parts(self) if self._passes_on else {}
+        inputs |= rules.CONTEXT if self._own_context else {}
+        inputs.update((name, "per_token") for name in self.per_token)
+        inputs.update((name, "per_sequence") for name in self.per_sequence)
+        return inputs
+
+    def _knows_layouts(self) -> bool:
+        """A `forward` that is assigned later, to the class or to the instance, does not."""
+        return type(self).forward in self._takes_layout and "forward" not in self.__dict__
+
+    def _is_ours(self) -> bool:
+        return self._home != "" and self._knows_layouts()
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         parent = next(base for base in cls.__mro__[1:] if issubclass(base, MaskedLayer))
-        declared = vars(cls).get("takes_layout", False)
+        if isinstance(cls.per_token, str) or isinstance(cls.per_sequence, str):
+            raise TypeError('per_token and per_sequence are tuples of names, as in ("times",)')
+        home = cls.__module__ if cls.__module__.startswith("maskedlayers.") else ""
+        knows_layouts = bool(home) or vars(cls).get("takes_layout", False)
         if cls.forward is not parent.forward:
-            cls.takes_layout = declared
-            parameters = inspect.signature(cls.forward).parameters
-            passes_on = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-            for flag, name in (("takes_cache", "cache"), ("takes_context", "context")):
-                if flag not in vars(cls) and (name in parameters or not passes_on):
-                    setattr(cls, flag, name in parameters)
-            cls._must_pass_cache_on = parent.takes_cache and not declared
+            _read_forward(cls, parent, home, knows_layouts)
 
         for name, method in inspect.getmembers_static(cls, inspect.isfunction):
-            if (
-                name[0] == "_"
-                or name == "forward"
-                or method is inspect.getattr_static(parent, name, None)
-            ):
+            if name[0] == "_" or method is inspect.getattr_static(parent, name, None):
                 continue
             if name == "output_mask":
-                setattr(cls, name, output_mask_for_layouts(method))
-            elif not declared and list(inspect.signature(method).parameters)[2:3] == ["mask"]:
-                setattr(cls, name, method_for_layouts(method))
+                setattr(cls, name, rules.output_mask_on_rows(method))
+            elif not knows_layouts and not (method.__module__ or "").startswith("torch."):
+                setattr(cls, name, rules.method_on_rows(name, method))
 
         if getattr(cls.__call__, "__module__", None) == __name__:
-            # The compiler allows each code object only a few graphs, so classes must not share one.
-            code = MaskedLayer.__call__.__code__.replace(co_name=f"call_{cls.__name__}")
-            cls.__call__ = FunctionType(code, globals(), "__call__")  # type: ignore[method-assign]
+            cls.__call__ = with_own_code(MaskedLayer.__call__, cls.__name__)  # type: ignore[method-assign]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        cache = kwargs.get("cache")
-        if not isinstance(cache, KVCache):
-            if cache is not None and self.takes_layout:
-                raise TypeError(f"cache must be a maskedlayers.KVCache, got {describe(cache)}")
-            return call_layer(self, args, kwargs)
-        if cache.in_step(self._whole_step):
-            return call_layer(self, args, kwargs, cache)
-        with Step(cache, self._whole_step):
-            return call_layer(self, args, kwargs, cache)
+    def __call__(self: _Returning[Result], *args: Any, **kwargs: Any) -> Result:
+        if isinstance(cache := kwargs.get("cache"), KVCache):
+            return call_with_cache(self, _call, cache, args, kwargs)
+        note_uncached(self, args, kwargs)
+        return _call(self, *args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, nn.Module):
@@ -139,3 +171,45 @@ class MaskedPool(MaskedLayer):
     @property
     def ends_time(self) -> bool:
         return True
+
+
+def _read_forward(
+    cls: type[MaskedLayer], parent: type[MaskedLayer], home: str, knows: bool
+) -> None:
+    """Work out, from a new `forward`, what the class takes. With **kwargs, so does its parent."""
+    cls._home, cls._takes_layout = home, (cls.forward,) if knows else ()
+    cls._names = rules.parameters_of(cls.forward)
+    kinds = [each.kind for each in inspect.signature(cls.forward).parameters.values()]
+    cls._passes_on = inspect.Parameter.VAR_KEYWORD in kinds
+    cls._own_context = "context" in cls._names or (cls._passes_on and parent._own_context)
+    if "takes_cache" not in vars(cls):
+        cls.takes_cache = "cache" in cls._names or (cls._passes_on and parent.takes_cache)
+    if cls._passes_on:
+        cls.per_token = (*parent.per_token, *cls.per_token)
+        cls.per_sequence = (*parent.per_sequence, *cls.per_sequence)
+
+
+def inputs_of_parts(module: nn.Module) -> rules.Inputs:
+    """What the layers inside take, through any wrappers and lists."""
+    inputs: rules.Inputs = {}
+    for part in module.children():
+        inputs |= part._inputs() if isinstance(part, MaskedLayer) else inputs_of_parts(part)
+    return inputs
+
+
+def _call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Run the layer's hooks and `forward`, each with the kind of mask that it knows."""
+    if not layer._knows_layouts():
+        return rules.on_rows(layer, nn.Module.__call__, "forward", layer._names, args, kwargs)
+    if not isinstance(kwargs.get("cache"), KVCache | None):
+        raise TypeError(f"cache must be a maskedlayers.KVCache, got {describe(kwargs['cache'])}")
+    if len(args) > 2 and torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
+        raise TypeError("export these layers to ONNX with torch.onnx.export(..., dynamo=True)")
+    if layer._home and is_hooked(layer):
+        args = tuple(map(_for_hooks, args))
+        kwargs = kwargs | ({"mask": _for_hooks(kwargs["mask"])} if "mask" in kwargs else {})
+    return nn.Module.__call__(layer, *args, **kwargs)
+
+
+def _for_hooks(value: Any) -> Any:
+    return value.mask if isinstance(value, Layout) and not value.has_documents else value

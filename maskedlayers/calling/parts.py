@@ -1,33 +1,26 @@
-"""Which modules may stand in a stack or a block, and how each kind is called."""
+"""Which modules may stand in a stack or a block."""
 
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from maskedlayers.calling.base import MaskedLayer
-from maskedlayers.calling.rules import check_output, output_layout
-from maskedlayers.core.batch.layout import Layout, as_layout, repack
-from maskedlayers.core.batch.sequences import with_stand_ins
-from maskedlayers.core.cache.kv_cache import KVCache
-from maskedlayers.core.checks import check_features, check_values, describe
-from maskedlayers.core.modes import is_hooked
+from maskedlayers.core.modes import COMPILER, BatchNorm, is_hooked
 
-# Matched by `forward`, so that a subclass counts only if it computes the same thing.
-_PER_TOKEN = tuple(
-    kind.forward
-    for kind in (
-        *(nn.Linear, nn.Dropout, nn.Identity, nn.AlphaDropout),
-        *(nn.GELU, nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.RReLU, nn.ELU, nn.CELU, nn.SELU, nn.SiLU),
-        *(nn.Mish, nn.Sigmoid, nn.LogSigmoid, nn.Tanh, nn.Softplus, nn.Softsign, nn.Threshold),
-        *(nn.Hardtanh, nn.Hardsigmoid, nn.Hardswish, nn.Hardshrink, nn.Softshrink, nn.Tanhshrink),
-    )
+_PER_TOKEN = (
+    *(nn.Linear, nn.Dropout, nn.Identity, nn.AlphaDropout),
+    *(nn.GELU, nn.ReLU, nn.LeakyReLU, nn.RReLU, nn.ELU, nn.CELU, nn.SELU, nn.SiLU),
+    *(nn.Mish, nn.Sigmoid, nn.LogSigmoid, nn.Tanh, nn.Softplus, nn.Softsign, nn.Threshold),
+    *(nn.Hardtanh, nn.Hardsigmoid, nn.Hardswish, nn.Hardshrink, nn.Softshrink, nn.Tanhshrink),
 )
-_NORMS = (nn.LayerNorm.forward, nn.RMSNorm.forward)
+_NORMS = (nn.LayerNorm, nn.RMSNorm)
 _ALONG_AN_AXIS = (nn.Softmax, nn.LogSoftmax, nn.Softmin, nn.GLU)
+_FORWARDS: dict[type, Any] = {
+    kind: kind.forward for kind in (*_PER_TOKEN, *_NORMS, *_ALONG_AN_AXIS, nn.Embedding)
+}
 
 # The packages whose wrappers pass a call on, and the children that they pass it to.
-_WRAPPERS = ("torch._dynamo.", "torch.distributed.", "peft.")
+_WRAPPERS = (COMPILER, "torch.distributed.", "peft.")
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _WRAPPED_BY_PEFT = ("base_layer", "original_module", "base_model", "model")
 
@@ -35,7 +28,7 @@ _ON_ITS_OWN = "Sequencewise(module, channels_first=True{})"
 # torch's modules that need to know where a sequence ends, and what to use instead.
 _TWINS: tuple[tuple[Any, str], ...] = (
     (nn.Conv1d, "MaskedConv1d"),
-    (nn.modules.batchnorm._BatchNorm, "MaskedBatchNorm"),
+    (BatchNorm, "MaskedBatchNorm"),
     (nn.GroupNorm, "MaskedGroupNorm"),
     (nn.InstanceNorm1d, "MaskedGroupNorm(dim, dim, affine=False)"),
     (nn.RNNBase, "MaskedRNN(rnn)"),
@@ -74,38 +67,42 @@ def takes_context(module: nn.Module) -> bool:
     return isinstance(layer, MaskedLayer) and layer.takes_context
 
 
-def layout_after(module: nn.Module, layout: Layout) -> Layout:
-    layer = unwrap(module)
-    return layer.output_mask(layout) if isinstance(layer, MaskedLayer) else layout
+def kind_of(module: nn.Module) -> type[nn.Module]:
+    """The class whose `forward` runs, so that a subclass counts only if it computes the same."""
+    kind = type(module)
+    return kind if kind in _FORWARDS else next(k for k in kind.__mro__ if "forward" in k.__dict__)
 
 
 def is_per_token(module: nn.Module) -> bool:
     """Whether this is torch's own, treats each token alone, and is harmless on zeros."""
     inner: Any = unwrap(module)
-    forward = type(inner).forward
-    if forward in _NORMS:
+    kind = kind_of(inner)
+    if kind in _NORMS:
         return len(inner.normalized_shape) == 1 and inner.eps != 0
-    if forward in _PER_TOKEN:
+    if kind in _PER_TOKEN:
         return True
-    if forward is nn.Embedding.forward:
+    if kind is nn.Embedding:
         return not inner.scale_grad_by_freq
-    if forward is nn.PReLU.forward:
+    if kind is nn.PReLU:
         return inner.num_parameters == 1
-    if forward is nn.Sequential.forward:
+    if kind is nn.Sequential:
         return all(is_per_token(child) for child in inner)
-    if any(forward is kind.forward for kind in _ALONG_AN_AXIS):
+    if kind in _ALONG_AN_AXIS:
         return inner.dim in (-1, 2)
     quantized = type(inner).__module__.startswith("torch.ao.nn.")
     return quantized and type(inner).__name__ in ("Linear", "LinearReLU", "Embedding")
 
 
-def is_idle(module: nn.Module) -> bool:
-    """Whether this is a dropout that would do nothing, and so need not be called."""
-    return type(module) is nn.Dropout and not ((module.training and module.p) or is_hooked(module))
+def is_watched(module: nn.Module) -> bool:
+    """Whether a hook or a patch would see what one of torch's modules is given."""
+    kind = kind_of(module)
+    if is_hooked(module) or _FORWARDS.get(kind, kind.forward) is not kind.forward:
+        return True
+    return len(module._modules) > 0 and any(is_watched(part) for part in module.children())
 
 
 def refuse_mixing(module: nn.Module) -> None:
-    """Refuse a module in which something is known to need the mask."""
+    """Refuse a module for (tokens, dim) in which something is known to need the mask."""
     for part in module.modules():
         name = type(part).__name__
         if isinstance(part, MaskedLayer):
@@ -118,16 +115,32 @@ def refuse_mixing(module: nn.Module) -> None:
                 f"with scale_grad_by_freq=True, an {name}'s gradient depends on the other "
                 "sequences and on the padding. Turn it off."
             )
-        if isinstance(part, _ALONG_AN_AXIS) and part.dim in ((0, -2) if part is module else (0,)):
-            raise TypeError(
-                f"{name}(dim={part.dim}) mixes tokens. For the features use dim=-1, and for time "
-                f"Sequencewise(nn.{name}(dim=1))."
-            )
         for kind, twin in _TWINS:
             if isinstance(part, kind):
                 raise TypeError(
                     f"{name} works along time and would let the padding in. Use {twin}."
                 )
+    _refuse_token_axis(module, 2)
+
+
+def _refuse_token_axis(module: Any, axes: int | None) -> int | None:
+    """Follow the number of `axes` through a module, for as long as it is known."""
+    if isinstance(module, _ALONG_AN_AXIS) and module.dim in (0, -(axes or 0)):
+        raise TypeError(
+            f"{type(module).__name__}(dim={module.dim}) mixes tokens. For the features use dim=-1, "
+            f"and for time Sequencewise(nn.{type(module).__name__}(dim=1))."
+        )
+    if kind_of(module) is nn.Sequential:
+        for part in module:
+            axes = _refuse_token_axis(part, axes)
+        return axes
+    for part in module.children():
+        _refuse_token_axis(part, None)
+    if axes and isinstance(module, nn.Unflatten):
+        return axes + len(module.unflattened_size) - 1
+    if axes and isinstance(module, nn.Flatten):
+        return axes - (module.end_dim % axes - module.start_dim % axes)
+    return axes if kind_of(module) in _FORWARDS or is_per_token(module) else None
 
 
 def check_layer(module: nn.Module) -> None:
@@ -145,103 +158,3 @@ def check_layer(module: nn.Module) -> None:
             "channels_first=True. If it treats each token alone, Tokenwise(module) is faster. Or "
             "else make it a MaskedLayer."
         )
-
-
-def check_context(layer: MaskedLayer, context: Tensor | None, context_mask: Any) -> None:
-    """Refuse a context that no part of `layer` would read."""
-    if context is None and context_mask is not None:
-        raise TypeError("context_mask was given without a context. Pass context= too.")
-    if context is not None and not layer.takes_context:
-        raise TypeError(
-            f"nothing in this {type(layer).__name__} reads a context. Leave it out, or build the "
-            "decoder's blocks with cross_attention=CrossAttention(...)."
-        )
-
-
-def run(
-    module: nn.Module,
-    x: Tensor,
-    layout: Layout,
-    cache: KVCache | None = None,
-    context: Tensor | None = None,
-    context_mask: Any = None,
-) -> tuple[Tensor, Layout]:
-    """Call a part of a stack or a block on packed tokens. Returns its output and that's layout."""
-    if is_idle(module):
-        return x, layout
-    layer = unwrap(module)
-    if not isinstance(layer, MaskedLayer):
-        return _run_per_token(module, x, layout), layout
-    if (outer := layout.outer) is not None and _needs_outer(module, layer, layout):
-        out, after = run(module, repack(x, layout, outer), outer, cache, context, context_mask)
-        if after is not outer:
-            return out, after
-        return out if layer.ends_time else repack(out, outer, layout), layout
-    options: dict[str, Any] = {}
-    if cache is not None:
-        if not layer.takes_cache:
-            raise TypeError(
-                f"{type(layer).__name__} takes no cache: fed in chunks, it would give a wrong "
-                "answer. Run whole sequences without one. A layer of your own needs a `cache=None` "
-                "parameter, and must keep what it needs of the past with cache.remember."
-            )
-        options["cache"], cache.resized = cache, None
-    if context is not None and layer.takes_context:
-        options["context"] = context
-        if context_mask is not None:
-            options["context_mask"] = context_mask
-    out = module(x, layout, **options)
-    if layer.ends_time:
-        return out, layout
-    after = output_layout(layer, layout, cache)
-    check_output(layer, out, after)
-    if after is layout:
-        return out, layout
-    as_layout(after, out)  # This tells a compiler that the two have as many tokens.
-    return repack(out, after, packed := after.packed()), packed
-
-
-def _needs_outer(module: nn.Module, layer: MaskedLayer, layout: Layout) -> bool:
-    """Whether a wrapped or compiled layer must be given the batch in the user's shape."""
-    if module is layer and layer._compiled_call_impl is None:
-        return False
-    # A wrapper's hooks expect that shape, and a graph may pack a new length in another way than we.
-    hooked = len(module._forward_hooks) + len(module._forward_pre_hooks) > 0
-    return hooked or layer.output_mask(layout) is not layout
-
-
-def _run_per_token(module: nn.Module, x: Tensor, layout: Layout) -> Tensor:
-    if not is_per_token(module):  # Tools swap layers without passing any other check.
-        check_layer(module)
-    if isinstance(module, nn.Linear):
-        check_features(x, module.in_features or None)  # A lazy layer says 0.
-    elif x.ndim != 3 and x.is_floating_point():
-        check_features(x)
-    nested = len(module._modules) > 0
-    if nested or module.__dict__.get("inplace"):
-        x = x.clone()
-
-    hooked = any(is_hooked(part) for part in module.modules()) if nested else is_hooked(module)
-    given = layout.outer if hooked and layout.outer is not None else layout
-    x = repack(x, layout, given)
-    # In float16, the backward pass of a norm overflows on a token of zeros.
-    if x.dtype == torch.float16 and (given is not layout or layout.sequences.static):
-        x = with_stand_ins(x.flatten(0, 1), given.mask.flatten()).reshape(x.shape)
-    return repack(module(x), given, layout)
-
-
-def add_branch(x: Tensor, layout: Layout, branch: Tensor, after: Layout) -> Tensor:
-    """`x + branch`, once the branch is known to have kept the width and every sequence's length."""
-    fix = "Keep the width and the length: use stride 1 and 'same' or 'causal' padding."
-    if after is not layout:
-        if after.sequences.width != layout.sequences.width:
-            raise ValueError(f"cannot add a branch that changes the length. {fix}")
-        message = f"cannot add a branch that changes a sequence's length. {fix}"
-        lengths = check_values(after.lengths, after.lengths == layout.lengths, message)
-        tokens = after.sequences.convert(after.pack(branch), layout.sequences)
-        branch = layout.unpack(tokens) + (0 * lengths.sum()).to(x.dtype)  # Keeps the check.
-    if branch.shape[-1] != x.shape[-1] or branch.ndim != x.ndim:  # It might broadcast.
-        raise ValueError(
-            f"cannot add {describe(branch)} to {describe(x)}: a branch must keep the shape. {fix}"
-        )
-    return x + branch

@@ -1,170 +1,153 @@
-"""Calling code that knows only (x, mask), and hooks, when the caller has a `Layout`."""
+"""The three rules by which users' code is called, when the caller has a `Layout`.
 
-from __future__ import annotations
+1. It is given one sequence in each row, and a bool mask.
+2. Its first result goes back into the caller's packing, if that is a batch of sequences.
+3. Its other inputs are declared, so that they can follow `x`.
+
+None of them looks at a size to decide what to do.
+"""
 
 import functools
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
-import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch import Tensor
 
-from maskedlayers.core.batch.layout import Layout, as_layout, mask_for_hooks, repack
-from maskedlayers.core.batch.masks import layout_of
-from maskedlayers.core.cache.kv_cache import KVCache
-from maskedlayers.core.checks import check_mask, describe
-from maskedlayers.core.modes import is_hooked
+from maskedlayers.core.batch import handouts
+from maskedlayers.core.batch.layout import Layout, repack
+from maskedlayers.core.batch.reading import as_layout, layout_of
+from maskedlayers.core.checks import describe
+from maskedlayers.core.modes import is_eager, pytree, with_own_code
 
-if TYPE_CHECKING:
-    from maskedlayers.calling.base import MaskedLayer
+Inputs = dict[str, Literal["per_token", "per_sequence", "context"]]
+CONTEXT: Inputs = {"context": "context", "context_mask": "context"}
 
 
-def output_layout(layer: MaskedLayer, layout: Layout, cache: KVCache | None) -> Layout:
-    """The layout of what `layer` has just returned. Clear `cache.resized` before the call."""
-    after = layer.output_mask(layout)
-    if after is layout or cache is None:
-        return after
-    if cache.resized is not None:
-        after = cache.resized.like(layout)
-    cache.resize(after)
-    return after
+class Arguments:
+    """Those of one call, by the `names` of the function's parameters, ready to be edited."""
+
+    def __init__(self, names: tuple[str, ...], args: tuple, kwargs: dict[str, Any]) -> None:
+        self._positional = [names[i] if i < len(names) else str(i) for i in range(len(args))]
+        self.named = dict(zip(self._positional, args, strict=True)) | kwargs
+        self._keywords = list(kwargs)
+
+    def call(self, function: Callable, layer: Any) -> Any:
+        args = [self.named[name] for name in self._positional]
+        keywords = [k for k in self.named if k in self._keywords or k not in self._positional]
+        return function(layer, *args, **{name: self.named[name] for name in keywords})
 
 
-def call_layer(layer: MaskedLayer, args: tuple, kwargs: dict, cache: KVCache | None = None) -> Any:
-    if len(args) > 2 and torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
-        raise TypeError("export these layers to ONNX with torch.onnx.export(..., dynamo=True)")
-    if layer.takes_layout and not is_hooked(layer):
-        out = nn.Module.__call__(layer, *args, **kwargs)
-    else:
-        knows_layouts = layer.takes_layout and "forward" not in layer.__dict__
-        out = _call_padded(layer, None, args, kwargs, knows_layouts)
-    if cache is not None and _has_dropped(layer, cache):
-        raise TypeError(
-            f"{type(layer).__name__}.forward did not pass the cache on, and would forget the past. "
-            "Hand it to super().forward."
-        )
-    return out
+def parameters_of(method: Callable) -> tuple[str, ...]:
+    """The names after `self`, without *args and **kwargs."""
+    every = list(inspect.signature(method).parameters.values())[1:]
+    return tuple(p.name for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
 
 
-def _has_dropped(layer: MaskedLayer, cache: KVCache) -> bool:
-    if layer._remembers or not layer._must_pass_cache_on:
-        return layer._remembers and layer not in cache
-    parts = [part for part in layer.modules() if getattr(part, "_remembers", False)]
-    return len(parts) > 0 and not any(part in cache for part in parts)
-
-
-def _call_padded(
-    layer: MaskedLayer, method: Callable | None, args: tuple, kwargs: dict, knows_layouts: bool
+def on_rows(
+    layer: Any, function: Callable, method: str, names: tuple[str, ...], args: tuple, kwargs: dict
 ) -> Any:
-    """Call a layer, or a method of it, on the batch as the user gave it, or a row a document."""
-    call = nn.Module.__call__ if method is None else method
-    names = [key for key, value in kwargs.items() if isinstance(value, Layout)]
-    names = [key for key in names if key not in ("context_mask", "target_mask")]
-    name = names[0] if names else "mask"
-    layout = args[1] if len(args) > 1 else kwargs.get(name)
-    documents = isinstance(layout, Layout) and layout.has_documents
-    if not knows_layouts:
-        kwargs = _without_layouts(layer, args, kwargs, layout if documents else None)
-    if not isinstance(layout, Layout):
-        return call(layer, *args, **kwargs)
+    """`function(layer, *args, **kwargs)` by the three rules. It runs the `method` of that name."""
+    if not any(isinstance(value, Layout) for value in (*args, *kwargs.values())):
+        return function(layer, *args, **kwargs)
+    arguments, declared = Arguments(names, args, kwargs), layer._inputs() | CONTEXT
+    given = arguments.named
+    if isinstance(context := given.get("context_mask"), Layout):
+        given["context_mask"] = context.by_row()
+        given["context"] = repack(given["context"], context, given["context_mask"])
+    layouts = {name: value for name, value in given.items() if isinstance(value, Layout)}
+    given.update({name: layout.mask for name, layout in layouts.items()})
 
-    if not args:
-        first = list(inspect.signature(method or type(layer).forward).parameters)[1]
-        args = (kwargs.pop(first),)
-    given = (layout.outer or layout) if knows_layouts else layout.by_row()
-    x = repack(args[0], as_layout(layout, args[0]), given)
-    mask: Layout | Tensor = given
-    if not given.has_documents:
-        mask = mask_for_hooks(given) if knows_layouts else given.mask
-    cache = kwargs.get("cache") if isinstance(kwargs.get("cache"), KVCache) else None
-    if cache is not None:
-        cache.past(None, layout)  # It refuses documents, which the layer will not see.
-        cache.resized = None
-    if len(args) == 1:
-        out = call(layer, x, **{**kwargs, name: mask})
-    else:
-        out = call(layer, x, mask, *args[2:], **kwargs)
-    if given is layout or kwargs.get("last_only") or (method is None and layer.ends_time):
-        return out
+    packed = [name for name, each in layouts.items() if each.has_documents and name not in declared]
+    if not packed:
+        return arguments.call(function, layer)
+    rows = _move_to_rows(layer, given, declared, packed[0], layouts[packed[0]])
+    out = arguments.call(function, layer)
+    goes_back = method == "encode" or (method == "forward" and not layer.ends_time)
+    return _put_back(layer, out, rows, layouts[packed[0]]) if goes_back else out
 
-    after = given if method is not None else output_layout(layer, given, cache)
-    wanted = layout if after is given else after.like(layout)
 
-    if layout.outer is not None and method is None:
-        check_output(layer, out, after)
-        return repack(out, after, wanted)
+def _move_to_rows(layer: Any, given: dict, declared: Inputs, mask: str, layout: Layout) -> Layout:
+    """Give each document a row: in the `mask`, in x, and in the inputs declared per token."""
+    others = [name for name in given if name != mask and name not in declared]
+    tensors = [name for name in others if _has_tensor(given[name])]  # The first of them is x.
+    if len(tensors) > 1:
+        raise TypeError(
+            f"{type(layer).__name__} is given a row for each document, and {tensors[1:]} would "
+            "not line up with those. Name each in the layer's per_token or per_sequence."
+        )
+    check_inputs(given, declared, layout)
+    rows = layout.by_row()
 
-    # Outside a stack, only its shape tells whether an output has an entry for each token.
-    main = out if isinstance(out, Tensor) else [*tree_leaves(out), None][0]
+    def move(x: Tensor) -> Tensor:
+        return repack(x, as_layout(layout, x), rows)
 
-    def put_back(y: Tensor) -> Tensor:
-        if y.shape[:2] != after.shape or (method is not None and (y is not main or y.ndim > 3)):
-            return y
-        if y.ndim > 2 or not y.is_floating_point():
-            return repack(y, after, wanted)
-        if y is main:
+    for name in (*tensors, *(name for name in given if declared.get(name) == "per_token")):
+        given[name] = pytree.tree_map_only(Tensor, move, given[name])
+    given[mask] = rows.mask
+    return rows
+
+
+def _has_tensor(value: Any) -> bool:
+    return any(isinstance(leaf, Tensor) and leaf.ndim > 0 for leaf in pytree.tree_leaves(value))
+
+
+def check_inputs(given: dict[str, Any], declared: Inputs, layout: Layout) -> None:
+    """Refuse an input that is not what it is declared to be, as it might broadcast."""
+    shapes = {"per_token": layout.shape, "per_sequence": (layout.sequences.count,)}
+    for name, value in given.items():
+        shape = shapes.get(declared.get(name, ""))
+        if shape and isinstance(value, Tensor) and value.shape[: len(shape)] != shape:
             raise ValueError(
-                f"{type(layer).__name__} returned {describe(y)}, which may be a vector for each "
-                "document or a number for each token. For the first, subclass MaskedPool; for the "
-                "second, return (batch, time, 1)."
+                f"{name} is declared {declared[name]}, so its shape must start with {shape}; got "
+                f"{describe(value)}. Batch it as you do x. Each document counts as a sequence."
             )
-        return y
-
-    return put_back(out) if isinstance(out, Tensor) else tree_map_only(Tensor, put_back, out)
 
 
-def check_output(layer: nn.Module, out: Any, layout: Layout) -> None:
-    if not isinstance(out, Tensor) or (layout.outer is None and out.shape[:2] != layout.shape):
+def is_sequences(result: Any) -> bool:
+    """Whether this is a batch of sequences: of vectors, or of ids."""
+    return isinstance(result, Tensor) and result.ndim >= (3 if result.is_floating_point() else 2)
+
+
+def check_output(layer: Any, out: Any, layout: Layout, per_token: bool = True) -> None:
+    if not per_token or not isinstance(out, Tensor) or out.shape[:2] != layout.shape:
         raise ValueError(
             f"{type(layer).__name__} returned {describe(out)}, where its mask is {layout.shape}. "
             "If it changes the length, override output_mask; if it ends the time axis, subclass "
-            "MaskedPool."
+            "MaskedPool; if it gives a number for each token, return (batch, time, 1)."
         )
 
 
-def _without_layouts(layer: nn.Module, args: tuple, kwargs: dict, documents: Layout | None) -> dict:
-    """The further arguments, for a call that has one sequence in each row and bool masks."""
-    kwargs, context_mask = dict(kwargs), kwargs.get("context_mask")
-    if isinstance(context_mask, Layout):
-        rows, context = context_mask.by_row(), kwargs["context"]
-        kwargs.update(context=repack(context, context_mask, rows), context_mask=rows.mask)
-    if isinstance(kwargs.get("target_mask"), Layout):
-        kwargs["target_mask"] = kwargs["target_mask"].mask
-    if documents is None:
-        return kwargs
-    if kwargs.get("target_mask") is not None:
-        kwargs["target_mask"] = repack(kwargs["target_mask"], documents, documents.by_row())
-    known = ("mask", "context", "context_mask", "target_mask")
-    others = tree_leaves([args[2:], [value for name, value in kwargs.items() if name not in known]])
-    if sum(isinstance(other, Tensor) and other.ndim > 0 for other in others) > int(len(args) == 0):
-        raise TypeError(
-            f"{type(layer).__name__} is given a row for each document, and its other tensors would "
-            "not line up with those. Join them to x, or have the layer set takes_layout."
-        )
-    return kwargs
+def _put_back(layer: Any, out: Any, rows: Layout, layout: Layout) -> Any:
+    results, structure = pytree.tree_flatten(out)
+    if not results or not is_sequences(results[0]):
+        return out
+    check_output(layer, results[0], after := layer.output_mask(rows))
+    if after is not rows:  # The tokens have moved, and have no slots to go back to.
+        return out
+    return pytree.tree_unflatten([repack(results[0], rows, layout), *results[1:]], structure)
 
 
-def method_for_layouts(method: Callable) -> Callable:
-    """Wrap an override, such as of `encode`, so that it needs to know only bool masks."""
+def method_on_rows(name: str, method: Callable) -> Callable:
+    """Wrap a user's public method, so that it needs to know only bool masks."""
+    names = parameters_of(method)
+
+    def wrapped(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return on_rows(self, method, name, names, args, kwargs)
+
+    return functools.wraps(method)(with_own_code(wrapped, name))
+
+
+def output_mask_on_rows(method: Callable) -> Callable:
+    """Wrap a user's `output_mask`, so that a `Layout` gives a `Layout`."""
 
     @functools.wraps(method)
-    def wrapped(self: MaskedLayer, *args: Any, **kwargs: Any) -> Any:
-        return _call_padded(self, method, args, kwargs, knows_layouts=False)
-
-    return wrapped
-
-
-def output_mask_for_layouts(method: Callable) -> Callable:
-    @functools.wraps(method)
-    def output_mask(self: MaskedLayer, mask: Any) -> Any:
+    def output_mask(self: Any, mask: Any) -> Any:
         if not isinstance(mask, Layout):
             return method(self, mask)
-        before = mask.by_row().mask
-        if (after := method(self, before)) is before:
+        after = method(self, before := mask.by_row().mask)
+        if after is before and (not is_eager() or handouts.layout_behind(before) is not None):
             return mask
-        layout = layout_of(check_mask(after, name=f"{type(self).__name__}.output_mask"))
-        return layout.like(mask)
+        return layout_of(after, f"{type(self).__name__}.output_mask").like(mask)
 
     return output_mask

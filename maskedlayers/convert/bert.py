@@ -18,15 +18,11 @@ class TypedEmbedding(TokenEmbedding):
     With `num_types=0` it adds nothing, and refuses types.
     """
 
-    takes_layout = True
+    per_token = ("token_types",)
 
     def __init__(self, vocab_size: int, dim: int, num_types: int) -> None:
         super().__init__(vocab_size, dim, std=0.02)
         self.types = nn.Parameter(torch.zeros(num_types, dim)) if num_types else None
-
-    def reset_parameters(self) -> None:
-        for matrix in self.parameters():
-            nn.init.normal_(matrix, std=self.std)
 
     def forward(  # type: ignore[override]
         self, tokens: Tensor, mask: Mask = None, *, token_types: Tensor | None = None
@@ -61,7 +57,7 @@ def _check_types(token_types: Tensor, tokens: Tensor) -> None:
 class Bert(SequenceEncoder):
     """A `SequenceEncoder` that takes `token_types`, (batch, time): 1 in a pair's second text."""
 
-    takes_layout = True
+    per_token = ("token_types",)
 
     def __init__(self, embedding: TypedEmbedding, layers: MaskedSequential) -> None:
         limit = layers[0].max_length
@@ -97,7 +93,7 @@ def _unfold_first_type(model: Any, state: dict[str, Tensor], prefix: str, *_: An
 class BertClassifier(MaskedLayer):
     """A `Bert` and a head that gives logits: for each sequence if it pools, else for each token."""
 
-    takes_layout = True
+    per_token = ("token_types",)
 
     def __init__(self, bert: Bert, head: MaskedSequential) -> None:
         super().__init__()

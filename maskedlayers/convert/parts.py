@@ -31,10 +31,6 @@ class UntiedEmbedding(TokenEmbedding):
         super().__init__(vocab_size, dim)
         self.head = nn.Parameter(self.weight.detach().clone())
 
-    def reset_parameters(self) -> None:
-        for matrix in self.parameters():
-            nn.init.normal_(matrix, std=self.std)
-
     def _head_weight(self) -> Tensor:
         return self.head
 

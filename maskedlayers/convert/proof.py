@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map, tree_map_only
+
+from maskedlayers.core.modes import pytree
 
 Outputs = tuple[Tensor, Tensor]  # Ours, and the source's.
 _TOLERANCE = 1e-5  # Of the largest output. Rounding in float64 stays far below it.
@@ -80,12 +81,14 @@ class _Float64OnCpu(TorchFunctionMode):
         self._stand_ins = stand_ins
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(Tensor, lambda x: self._stand_ins.get(x, x), (args, kwargs))
+        args, kwargs = pytree.tree_map_only(
+            Tensor, lambda x: self._stand_ins.get(x, x), (args, kwargs)
+        )
         if func is Tensor.float:
             func = Tensor.double
         elif getattr(func, "__name__", None) == "__get__":  # A shape or a dtype needs no copy.
             return func(*args)
-        args, kwargs = tree_map(_widen, (args, kwargs or {}))
+        args, kwargs = pytree.tree_map(_widen, (args, kwargs or {}))
         result = func(*args, **kwargs)
         return _widen(result) if isinstance(result, Tensor) else result
 

@@ -5,7 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from maskedlayers.core.modes import eager_operator, has_values, is_exported, is_readable, is_traced
+from maskedlayers.core.modes import (
+    assert_on_device,
+    can_wait_for,
+    eager_operator,
+    is_exported,
+    is_readable,
+    is_transformed,
+)
 
 
 def describe(value: object) -> str:
@@ -72,14 +79,18 @@ def check_tokens(tokens: Tensor, name: str = "tokens") -> None:
         )
 
 
-def as_bool(mask: Any, name: str = "mask") -> Tensor:
-    """A 0/1 tensor of any shape and dtype as bool."""
+def check_tensor(mask: Any, name: str) -> Tensor:
     if not isinstance(mask, Tensor):
         raise TypeError(
             f"{name} must be a tensor, got {describe(mask)}. "
             "Make one with torch.as_tensor, pad_batch or lengths_to_mask."
         )
-    if mask.dtype == torch.bool:
+    return mask
+
+
+def as_bool(mask: Any, name: str = "mask") -> Tensor:
+    """A 0/1 tensor of any shape and dtype as bool."""
+    if check_tensor(mask, name).dtype == torch.bool:
         return mask
     message = (
         f"{name} must hold only 1 for real and 0 for padding (got {{}}). "
@@ -113,6 +124,8 @@ def check_fit(shape: tuple[int, ...], device: torch.device, x: Tensor, name: str
                 "`Layout(mask, documents=ids)`. Do not pass a causal one: causality is built in "
                 "to CausalSelfAttention, DecoderBlock and GPT. Other patterns go in score_bias=."
             )
+        elif len(shape) == 2 and shape[0] > batch and shape[1] == time:
+            fix += " DataParallel and accelerate cannot split or join a Layout: give them a tensor."
         elif len(shape) == 2 and shape[0] == batch:
             fix = (
                 "Give one entry per token. With a cache, the mask covers only the new tokens. "
@@ -145,11 +158,11 @@ def check_values(values: Tensor, valid: Tensor, message: str) -> Tensor:
 
     Go on with the returned tensor, or a compiler may drop the check as dead code.
     """
-    if has_values(valid):
+    if is_readable(valid) or can_wait_for(valid):
         _raise_unless(values, valid, message)
         return values
-    if is_exported() or (is_traced() and not valid.is_cpu):
-        torch._assert_async(valid.all(), message.replace(" (got {})", ""))
+    if is_exported() or not (valid.is_cpu or is_transformed()):
+        assert_on_device(valid.all(), message.replace(" (got {})", ""))
         # ONNX drops assertions, but fails on an index that is out of range.
         offenders = (~valid).long().sum().reshape(1)
         return values + values.new_zeros(1).index_select(0, offenders)[0]

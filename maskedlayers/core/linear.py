@@ -1,11 +1,18 @@
-"""Faster forms of `F.linear`, for float32 inference with large weights on a CPU."""
+"""Faster forms of `F.linear`, for large float32 weights on a CPU.
+
+A module is always called as usual, so whatever watches or patches it still does. Only the product
+that it then asks of torch is swapped.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
+from torch.overrides import TorchFunctionMode
 
-from maskedlayers.core.modes import has_values, is_hooked, is_traced
+from maskedlayers.core.modes import is_eager
 
 _FEW_TOKENS, _SLICE, _LARGE_WEIGHT, _LARGE_PRODUCT = 64, 64, 130_000, 100_000_000
 
@@ -18,41 +25,24 @@ _AMD_WITH_AVX512 = (
 
 
 def apply_linear(layer: nn.Module, x: Tensor) -> Tensor:
-    """`layer(x)`, by way of `linear` if it is a plain `nn.Linear` that nobody watches."""
-    if torch.is_grad_enabled() or type(layer) is not nn.Linear or is_traced() or is_hooked(layer):
+    """`layer(x)`, with a faster product if it is a large linear layer."""
+    sizes = layer.__dict__
+    if sizes.get("in_features", 0) * sizes.get("out_features", 0) < _LARGE_WEIGHT or not is_eager():
         return layer(x)
-    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+    with _FasterProducts():
         return layer(x)
-    own = layer._parameters  # Looking them up as attributes costs a fifth of a small product.
-    weight = own.get("weight")
-    return layer(x) if weight is None or "bias" not in own else linear(x, weight, own["bias"])
+
+
+class _FasterProducts(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return (linear if func is _LINEAR and not kwargs else func)(*args, **kwargs or {})
+
+
+_LINEAR = F.linear
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` of (tokens, dim)."""
-    if weight.numel() >= _LARGE_WEIGHT and _is_plain_inference(x, weight):
-        if len(x) <= _FEW_TOKENS:
-            return _in_slices(x, weight, bias)
-        if _AMD_WITH_AVX512 and len(x) * weight.numel() >= _LARGE_PRODUCT:
-            image = x[None, None].permute(0, 3, 1, 2)  # Its channels stay last in memory.
-            return F.conv2d(image, weight[:, :, None, None], bias)[0, :, 0].T.contiguous()
-    return F.linear(x, weight, bias)
-
-
-def _is_plain_inference(x: Tensor, weight: Tensor) -> bool:
-    if torch.is_grad_enabled() or not has_values(x) or torch.is_autocast_enabled("cpu"):
-        return False
-    plain = type(weight) in (Tensor, nn.Parameter) and weight.layout == torch.strided
-    return plain and x.is_cpu and x.dtype == torch.float32 and x.ndim == 2
-
-
-def _in_slices(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """For the few tokens of a decoding step, this is up to three times as fast."""
-    even = len(weight) - len(weight) % _SLICE
-    slices = weight[:even].unflatten(0, (even // _SLICE, _SLICE))
-    rows = x.expand(len(slices), -1, -1)
-    parts = torch.bmm(slices, rows.mT).mT if len(x) <= 4 else torch.bmm(rows, slices.mT)
-    out = parts.transpose(0, 1).flatten(1).contiguous()
-    if even < len(weight):
-        out = torch.cat([out, F.linear(x, weight[even:])], dim=1)
-    return out if bias is None else out.add_(bias)
+    """`F.linear`."""
+    return _LINEAR(x, weight, bias)

@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maskedlayers.core.batch.layout import Layout, Mask, as_layout
-from maskedlayers.core.batch.masks import as_mask, layout_of
-from maskedlayers.core.batch.reductions import widen
+from maskedlayers.core.batch.layout import Layout, Mask
+from maskedlayers.core.batch.masks import as_mask
+from maskedlayers.core.batch.reading import as_layout, as_layout_now, layout_of
+from maskedlayers.core.batch.sequences import keep, widen
 from maskedlayers.core.checks import (
     check_batch,
     check_features,
@@ -20,6 +21,7 @@ from maskedlayers.core.checks import (
     check_values,
     describe,
 )
+from maskedlayers.core.modes import compiled_as_constant
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -52,7 +54,7 @@ def next_token_loss(
     _check_pair(
         reduction, "logits", logits, "tokens", tokens, "Pass both unshifted, on one device."
     )
-    layout = as_layout(mask, tokens)
+    layout = as_layout_now(mask, tokens)
     scored = _scored(layout, target_mask, tokens)
 
     slots = layout.pack(torch.arange(tokens.numel(), device=tokens.device).reshape(tokens.shape))
@@ -74,14 +76,14 @@ def _scored(layout: Layout, target_mask: Mask, tokens: Tensor) -> Layout:
         flags = host.sequences.positions > 0
     else:
         if isinstance(target_mask, Layout):
-            marked = (as_layout(target_mask, tokens, name="target_mask").host or target_mask).mask
+            marked = (as_layout(target_mask, tokens, name="target_mask").host or target_mask).real
         else:
             marked = as_mask(target_mask, tokens, name="target_mask")
         if marked.device != host.device:
-            host, marked = layout, marked.to(layout.device)
+            host, marked = layout, layout.sequences.put(marked)
         flags = (host.sequences.positions > 0) & host.pack(marked)
-    scored = layout_of(flags[None])
-    return scored if host is layout else scored.to(layout.device, non_blocking=True)
+    scored = layout_of(flags[None], wait=False)
+    return scored if host is layout else scored.to(layout.device)
 
 
 def masked_loss(
@@ -95,8 +97,8 @@ def masked_loss(
     """`loss`, such as `F.mse_loss` or `F.cross_entropy`, on the real tokens alone.
 
     `prediction` and `target` are (batch, time, ...), with any classes last. `mask` is (batch,
-    time), or has the whole shape of `target` to mark missing values. "mean" is that of the single
-    losses, and 0 if there are none; "none" gives each in its slot.
+    time), or has the whole shape of `target` to mark missing values. "mean" is the plain mean of
+    the single losses, even with class weights, or 0 if there are none; "none" leaves each in place.
 
     >>> prediction, target = torch.ones(1, 2, 1), torch.tensor([[[0.0], [torch.nan]]])
     >>> masked_loss(F.mse_loss, prediction, target, torch.tensor([[1, 0]]))
@@ -116,7 +118,7 @@ def masked_loss(
         prediction, target, mask = (
             each.flatten(1, len(shape) - 1) for each in (prediction, target, mask)
         )
-    layout = as_layout(mask, target)
+    layout = as_layout_now(mask, target)
     predicted, wanted = layout.pack(prediction), layout.pack(target)
     if classes:  # torch would ignore a target of -100, and we would count it.
         wanted = check_ids(wanted, predicted.shape[-1], "To leave one unscored, use the mask.")
@@ -152,6 +154,7 @@ def ctc_loss(
 
     Both may be padded in any way. As in torch, "mean" divides each sequence's loss by its number of
     labels and then averages, and a sequence with too few frames gives inf unless `zero_infinity`.
+    Unlike torch's, the gradient is right whether or not `log_probs` comes from a `log_softmax`.
 
     >>> log_probs = torch.full((1, 2, 2), 0.5).log()
     >>> ctc_loss(log_probs, torch.tensor([[1]]), torch.tensor([[0, 1]]))
@@ -175,23 +178,25 @@ def ctc_loss(
     rows = F.pad(frames.sequences.to_rows(widen(frames.pack(log_probs))), (0, 0, 0, 1))
     losses = rows.sum((1, 2))
     if len(rows):
-        sizes = frames.sequences.lengths, labels.sequences.lengths
         ids = F.pad(labels.sequences.to_rows(ids), (0, 1))
-        losses = F.ctc_loss(rows.transpose(0, 1), ids, *sizes, blank, "none", zero_infinity)
+        given = ids, frames.sequences.lengths, labels.sequences.lengths, blank, "none"
+        losses = F.ctc_loss(rows.transpose(0, 1), *given, zero_infinity)
+        # torch adds the probabilities to the gradient, and counts on a log_softmax to cancel them.
+        excess = keep(rows[:, :-1].exp(), frames.sequences.mask).sum((1, 2))
+        if zero_infinity:
+            excess = keep(excess, F.ctc_loss(rows.detach().transpose(0, 1), *given).isfinite())
+        losses = losses - (excess - excess.detach())
     if reduction == "mean":
         return (losses / labels.lengths.clamp(min=1)).sum() / max(len(losses), 1)
     return losses.sum() if reduction == "sum" else losses
 
 
+@compiled_as_constant
 def _takes_reduction(loss: Callable[..., Tensor]) -> bool:
     try:
         return "reduction" in inspect.signature(loss).parameters
     except ValueError:  # torch's built-in functions have no signature.
         return False
-
-
-# What torch.compiler.assume_constant_result does, without the second that importing it takes.
-_takes_reduction._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _reduced(losses: Tensor, layout: Layout, reduction: Reduction) -> Tensor:

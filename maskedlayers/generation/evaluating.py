@@ -24,20 +24,22 @@ def evaluate(model: nn.Module, cache: KVCache, work: Callable[[], T]) -> T:
     Ctrl-C can strike in the cleanup too, which is why this is no context manager: each step of
     the cleanup may be repeated, and after any exception all of them run a second time.
     """
-    call, gradients, undo = object(), torch.is_grad_enabled(), Undo(cache)
+    call, gradients, undo = object(), torch.is_grad_enabled(), Undo(cache.ledger)
     try:
-        with undo:
-            try:
-                _hold(call, model)
-                return work()
-            finally:
-                _release(call, gradients)
+        try:
+            _hold(call, model)
+            return work()
+        except BaseException:
+            undo()
+            raise
+        finally:
+            _release(call, gradients)
     except BaseException:
         with suppress(RuntimeError):  # It is raised unless this thread was stopped with the lock.
             _lock.release()
-        with undo:
-            _release(call, gradients)
-            raise
+        _release(call, gradients)
+        undo()
+        raise
 
 
 def _hold(call: object, model: nn.Module) -> None:

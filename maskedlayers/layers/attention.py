@@ -7,13 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from maskedlayers.calling.base import MaskedLayer
-from maskedlayers.core.attention.kernel import attend, attend_with_past
-from maskedlayers.core.attention.scoring import ScoreBias, Scoring, attention_weights
-from maskedlayers.core.batch.layout import Layout, Mask, as_layout
+from maskedlayers.core.attention.attend import attend, attend_with_past
+from maskedlayers.core.attention.scoring import ScoreBias, Scoring
+from maskedlayers.core.attention.weights import attention_weights
+from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.masks import causal_mask
+from maskedlayers.core.batch.reading import as_layout
 from maskedlayers.core.cache.kv_cache import KVCache
+from maskedlayers.core.cache.states import Keys
 from maskedlayers.core.checks import check_features, check_sizes
 from maskedlayers.core.linear import apply_linear
+
+MAX_CACHED_LENGTH = 32_768  # That is a gigabyte for each layer.
 
 
 class Attention(MaskedLayer):
@@ -21,6 +26,7 @@ class Attention(MaskedLayer):
 
     window: int | None = None
     _causal = False
+    _triangle: Any = None
     _defaults: ClassVar = {"_scale": None, "score_bias": None}
     _observer: Callable[[Tensor], None] | None = None
     """Is shown the weights of each call, while `record_attention` runs."""
@@ -84,7 +90,7 @@ class Attention(MaskedLayer):
         window = self.window and min(self.window, 2**60)  # It is compared with int64 positions.
         dropout = self.dropout if self.training else 0.0
         options = self._causal, window, self._scale, self.score_bias, dropout
-        return Scoring(self.num_heads, *options, self._buffers.get("causal_mask"), last_query)
+        return Scoring(self.num_heads, *options, self._triangle, last_query)
 
     def extra_repr(self) -> str:
         grouped = self.num_kv_heads if self.num_kv_heads != self.num_heads else None
@@ -117,7 +123,6 @@ class SelfAttention(Attention):
     torch.Size([1, 3, 8])
     """
 
-    takes_layout = True
     sees_future = True
 
     def __init__(
@@ -148,7 +153,7 @@ class SelfAttention(Attention):
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
         check_features(x, self.dim)
         layout = as_layout(mask, x)
-        q, k, v = self.project(layout.pack(x), layout.sequences.positions)
+        q, k, v = self.project(layout.pack(x), layout.sequences.positions.clone())
         heads = self._attend((q, k, v), layout, layout, self._scoring())
         return layout.unpack(self._merge(heads))
 
@@ -156,7 +161,7 @@ class SelfAttention(Attention):
         """Queries, keys and values, each (tokens, heads, head_dim). Override it to change them.
 
         `tokens`, (tokens, dim), come from many sequences: treat each alone. `positions`,
-        (tokens,), tells where each stands in its own.
+        (tokens,), tells where each stands in its own, and is yours to edit.
         """
         q = self._heads(self.q_proj, tokens)
         k = self._heads(self.k_proj, tokens)
@@ -169,7 +174,7 @@ class SelfAttention(Attention):
         """(batch, heads, queries, keys), before dropout; zero for blocked pairs and padding."""
         check_features(x, self.dim)
         layout = as_layout(mask, x)
-        q, k, _ = self.project(layout.pack(x), layout.sequences.positions)
+        q, k, _ = self.project(layout.pack(x), layout.sequences.positions.clone())
         return attention_weights(q, k, layout, layout, self._scoring())
 
 
@@ -177,15 +182,14 @@ class CausalSelfAttention(SelfAttention):
     """`SelfAttention` in which a token sees only itself and earlier ones. It takes a `KVCache`.
 
     The buffer `causal_mask`, `cached_length` square, serves the eager calls that need an explicit
-    mask and fit in it. It is not in the `state_dict` and does not limit the length, and no result
-    depends on what it held before a call.
+    mask and fit in it. It is built once, and again only if a loader replaces or overwrites it. It
+    is not in the `state_dict`, and does not limit the length. `cached_length` is at most 32,768.
 
     >>> CausalSelfAttention(8, 1).attention_weights(torch.zeros(1, 2, 8)).tolist()
     [[[[1.0, 0.0], [0.5, 0.5]]]]
     """
 
     causal_mask: Tensor
-    takes_layout = True
     sees_future = False
     _causal = True
     _remembers = True
@@ -218,8 +222,13 @@ class CausalSelfAttention(SelfAttention):
             score_bias=score_bias,
         )
         check_sizes(0, cached_length=cached_length)
+        if cached_length > MAX_CACHED_LENGTH:
+            raise ValueError(
+                f"cached_length must be at most {MAX_CACHED_LENGTH}, got {cached_length}. It does "
+                "not limit the length of a sequence, so leave it out."
+            )
         self.cached_length = cached_length
-        self.register_buffer("causal_mask", causal_mask(cached_length), persistent=False)
+        self._build_mask(None)
         self.register_load_state_dict_post_hook(_follow_loaded_weights)
 
     def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
@@ -227,25 +236,42 @@ class CausalSelfAttention(SelfAttention):
             return super().forward(x, mask)
         check_features(x, self.dim)
         layout = as_layout(mask, x)
-        past = cache.past(self, layout)
-        q, k, v = self.project(layout.pack(x), layout.sequences.continued(past.lengths))
-        keys = cache.extend(self, layout, past, k, v, self.window)
+        chunk, past = layout.sequences, cache.ledger.past(self, layout)
+        q, k, v = self.project(layout.pack(x), chunk.clear(chunk.continued(past.lengths)).clone())
+        keys = (past.state or Keys.empty(chunk.count, k, v)).extend(k, v, chunk, past.lengths)
+        window = self.window if cache.forget else None
+        kept = keys if window is None else keys.forget(chunk.added_to(past.lengths), window)
+        cache.ledger.advance(self, layout, past, kept)
         if past.state is None:
             heads = self._attend((q, k, v), layout, layout, self._scoring())
         else:
-            heads = attend_with_past(q, layout.sequences, keys, past.lengths, self._scoring())
+            heads = attend_with_past(q, chunk, keys, past.lengths, self._scoring())
         return layout.unpack(self._merge(heads))
 
+    def _triangle(self, device: torch.device) -> Tensor:
+        """The buffer, if it is still the tensor that we built, and otherwise a new one."""
+        mask, version = self._built
+        if self.causal_mask is mask and mask._version == version and mask.device == device:
+            return mask
+        return self._build_mask(device)
+
+    def _build_mask(self, device: torch.device | None) -> Tensor:
+        with torch.inference_mode(False):  # An inference tensor has no version.
+            mask = causal_mask(self.cached_length, device=device)
+        self.register_buffer("causal_mask", mask, persistent=False)
+        self._built = mask, mask._version
+        return mask
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        before = self.causal_mask
         super()._apply(fn, recurse)
-        if self.causal_mask is not before:  # `to_empty` leaves garbage, which no load overwrites.
-            self.causal_mask = causal_mask(self.cached_length, device=self.causal_mask.device)
+        self._triangle(self.causal_mask.device)  # `to_empty` leaves garbage, and no load mends it.
         return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._build_mask(self.causal_mask.device)  # A copy has lost its version.
 
 
 def _follow_loaded_weights(layer: CausalSelfAttention, _keys: Any) -> None:
     """`load_state_dict(assign=True)` moves the weights, and would leave the buffer behind."""
-    device = next(layer.parameters(), layer.causal_mask).device
-    if layer.causal_mask.device != device:
-        layer.causal_mask = causal_mask(layer.cached_length, device=device)
+    layer._triangle(next(layer.parameters(), layer.causal_mask).device)

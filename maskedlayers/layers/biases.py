@@ -4,9 +4,11 @@ import math
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor, nn
 
 from maskedlayers.core.checks import check_sizes
+from maskedlayers.core.modes import upload
 
 
 class ALiBi(nn.Module):
@@ -28,7 +30,8 @@ class ALiBi(nn.Module):
 
     def forward(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
         distances = (query_positions[:, None] - key_positions).abs()
-        return torch.tensor(self.slopes, device=distances.device)[:, None, None] * -distances
+        slopes = upload(torch.tensor(self.slopes, device="cpu"), distances.device)
+        return slopes[:, None, None] * -distances
 
     def extra_repr(self) -> str:
         return f"{self.num_heads}"
@@ -73,7 +76,9 @@ class RelativePositionBias(nn.Module):
         buckets = torch.where(distance < exact, distance, far)
         if self.bidirectional:
             buckets = buckets + count * (back < 0)
-        return F.embedding(buckets, self.weight).permute(2, 0, 1)
+        return rearrange(
+            F.embedding(buckets, self.weight), "queries keys heads -> heads queries keys"
+        )
 
     def extra_repr(self) -> str:
         sizes = f"num_buckets={self.num_buckets}, max_distance={self.max_distance}"

@@ -1,20 +1,15 @@
 """Transformer blocks: attention and a feed-forward, each with a norm and a residual."""
 
 import copy
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from maskedlayers.calling.base import MaskedLayer
-from maskedlayers.calling.parts import (
-    add_branch,
-    check_context,
-    check_layer,
-    ends_time,
-    run,
-    takes_context,
-)
-from maskedlayers.core.batch.layout import Layout, Mask, as_layout, repack
+from maskedlayers.calling.call import Call
+from maskedlayers.calling.parts import check_layer, ends_time, takes_context
+from maskedlayers.core.batch.layout import Mask
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_features
 from maskedlayers.layers.attention import CausalSelfAttention, SelfAttention
@@ -24,7 +19,6 @@ from maskedlayers.layers.tokenwise import FeedForward
 class Block(MaskedLayer):
     """What `EncoderBlock` and `DecoderBlock` share: all but the kind of attention."""
 
-    takes_layout = True
     _attention: type[SelfAttention]
     _whole_step = False
     _defaults: ClassVar = {"cross_attention": None}
@@ -74,44 +68,28 @@ class Block(MaskedLayer):
         self.feed_forward_dropout = nn.Dropout(dropout)
 
     def forward(
-        self,
-        x: Tensor,
-        mask: Mask = None,
-        *,
-        cache: KVCache | None = None,
-        context: Tensor | None = None,
-        context_mask: Mask = None,
+        self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None, **inputs: Any
     ) -> Tensor:
         check_features(x, self.dim)
-        check_context(self, context, context_mask)
-        given = as_layout(mask, x)
-        x = repack(x, given, layout := given.packed())
-        options = layout, cache, context, context_mask
+        call = Call(self, x, mask, cache, inputs)
+        x = call.pack(x)
+        for norm, layer, dropout in self._sublayers():
+            if self.norm_first:
+                x = x + call(x, norm, layer, dropout)
+            else:
+                x = call(x + call(x, layer, dropout), norm)
+        return call.unpack(x)
 
-        x = self._residual("attention", x, *options)
-        if "cross_attention_norm" in self._modules:
-            x = self._residual("cross_attention", x, *options)
-        x = self._residual("feed_forward", x, *options)
-        return repack(x, layout, given)
-
-    def _residual(self, name: str, x: Tensor, layout: Layout, *options: Any) -> Tensor:
-        """`x + dropout(layer(norm(x)))`, or else `norm(x + dropout(layer(x)))`."""
-        parts: dict[str, Any] = self._modules
-        norm, layer, dropout = parts[f"{name}_norm"], parts[name], parts[f"{name}_dropout"]
-        branch = run(norm, x, layout, *options) if self.norm_first else (x, layout)
-        branch = run(dropout, *run(layer, *branch, *options), *options)
-        x = add_branch(x, layout, *branch)
-        return x if self.norm_first else run(norm, x, layout, *options)[0]
-
-    @property
-    def takes_context(self) -> bool:  # type: ignore[override]
-        parts = self.attention, self.feed_forward
-        return "cross_attention_norm" in self._modules or any(map(takes_context, parts))
+    def _sublayers(self) -> Iterator[tuple[Any, Any, Any]]:
+        yield self.attention_norm, self.attention, self.attention_dropout
+        if "cross_attention_norm" in self._modules:  # A subclass may run `cross_attention` itself.
+            yield self.cross_attention_norm, self.cross_attention, self.cross_attention_dropout
+        yield self.feed_forward_norm, self.feed_forward, self.feed_forward_dropout
 
     def _check_part(self, name: str, part: nn.Module) -> None:
         # What a subclass's own `forward` calls, it may call in any way.
         kind = name.removesuffix("_norm").removesuffix("_dropout")
-        if self.takes_layout and kind in ("attention", "cross_attention", "feed_forward"):
+        if self._knows_layouts() and kind in ("attention", "cross_attention", "feed_forward"):
             self._check(part)
 
     def _check(self, part: nn.Module) -> None:
@@ -135,9 +113,11 @@ class EncoderBlock(Block):
     Args:
         dropout: on both residual branches, and inside the default attention and feed-forward.
         attention, feed_forward, norm: your own, each a `MaskedLayer` or one of torch's per-token
-            modules. The feed-forward's norm is a copy of `norm`.
+            modules. The other norms are copies of `norm`. With `attention`, leave `num_heads` out.
         norm_first: False puts each norm after its residual sum, as in BERT.
         cross_attention: a `CrossAttention`, which then reads `context=` after the attention.
+
+    Further keywords of a call go to the parts that declare them.
 
     >>> EncoderBlock(8, 2, norm=nn.RMSNorm(8))(torch.randn(2, 5, 8)).shape
     torch.Size([2, 5, 8])
@@ -148,6 +128,8 @@ class EncoderBlock(Block):
 
 class DecoderBlock(Block):
     """A GPT-style block: `EncoderBlock`, with its options, but causal. It takes a `KVCache`.
+
+    It refuses parts that are known to see the future.
 
     >>> from maskedlayers import GatedFeedForward, RotaryEmbedding
     >>> attention = CausalSelfAttention(8, 2, num_kv_heads=1, rotary=RotaryEmbedding(4), bias=False)

@@ -7,16 +7,9 @@ from typing import Any, ClassVar, Self
 from torch import Tensor, nn
 
 from maskedlayers.calling.base import MaskedLayer
-from maskedlayers.calling.parts import (
-    add_branch,
-    check_context,
-    check_layer,
-    ends_time,
-    layout_after,
-    run,
-    takes_context,
-)
-from maskedlayers.core.batch.layout import Layout, Mask, as_layout, repack
+from maskedlayers.calling.call import Call
+from maskedlayers.calling.parts import check_layer, ends_time, kind_of, unwrap
+from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_features
 
@@ -26,7 +19,11 @@ class MaskedSequential(MaskedLayer, nn.Sequential):
 
     It takes any `MaskedLayer`, torch's per-token modules as they are, and anything after a pool.
     Other modules could let the padding in, and are refused. The real tokens are gathered once, and
-    only they pass through the layers.
+    only they pass through the layers. Further keywords of a call go to the layers that declare
+    them in `per_token` or `per_sequence`.
+
+    It slices and appends as `nn.Sequential` does, and a slice that starts after the pool is a plain
+    one. `output_mask` gives the mask after the last layer, or the one that the pool sees.
 
     >>> from maskedlayers import EncoderBlock, MaskedMeanPool
     >>> model = MaskedSequential(nn.Linear(3, 8), EncoderBlock(8, 2), MaskedMeanPool())
@@ -34,62 +31,24 @@ class MaskedSequential(MaskedLayer, nn.Sequential):
     (torch.Size([2, 8]), torch.Size([2, 5, 8]))
     """
 
-    takes_layout = True
     _whole_step: ClassVar[bool] = True
 
     def __init__(self, *layers: nn.Module | OrderedDict[str, nn.Module]) -> None:
         super().__init__(*layers)  # type: ignore[arg-type]
 
-    def forward(
-        self,
-        x: Tensor,
-        mask: Mask = None,
-        *,
-        cache: KVCache | None = None,
-        context: Tensor | None = None,
-        context_mask: Mask = None,
+    def forward(  # type: ignore[override]
+        self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None, **inputs: Any
     ) -> Tensor:
-        given = as_layout(mask, x)
-        packed = given.packed()
-        x = repack(x, given, packed)
-        out, layout = self._run(x, packed, cache, context, context_mask)
-        if layout is None:
-            return out
-        if layout is packed:
-            return repack(x.clone() if out is x else out, packed, given)
-        if cache is not None:
-            cache.resize(layout)
-        return repack(out, layout, layout.like(given))
-
-    def _run(
-        self, x: Tensor, layout: Layout, cache: KVCache | None, context: Any, context_mask: Mask
-    ) -> tuple[Tensor, Layout | None]:
-        """The layers, on packed tokens. After a pool there is no layout."""
-        check_context(self, context, context_mask)
-        if context_mask is not None and cache is None:
-            context_mask = as_layout(context_mask, context, name="context_mask")
-        pooled = False
-        for layer in self._modules.values():
-            assert layer is not None
-            if pooled:
-                x = layer(x)
-            else:
-                x, layout = run(layer, x, layout, cache, context, context_mask)
-                pooled = ends_time(layer)
-        return x, None if pooled else layout
+        return Call(self, x, mask, cache, inputs).through(x, *self)
 
     def _output_layout(self, layout: Layout) -> Layout:
         """The layout after the last layer, or the one that the pool sees."""
         after = layout
-        for layer in self:
-            after = layout_after(layer, after)
+        for layer in map(unwrap, self):
+            after = layer.output_mask(after) if isinstance(layer, MaskedLayer) else after
             if ends_time(layer):
                 break
         return layout if after is layout else after.like(layout)
-
-    @property
-    def takes_context(self) -> bool:  # type: ignore[override]
-        return any(takes_context(layer) for layer in self)
 
     @property
     def ends_time(self) -> bool:
@@ -162,26 +121,15 @@ class Residual(MaskedSequential):
     tensor([2., 0.])
     """
 
-    takes_layout = True
-    takes_context = MaskedSequential.takes_context
     _whole_step = False
 
-    def forward(
-        self,
-        x: Tensor,
-        mask: Mask = None,
-        *,
-        cache: KVCache | None = None,
-        context: Tensor | None = None,
-        context_mask: Mask = None,
+    def forward(  # type: ignore[override]
+        self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None, **inputs: Any
     ) -> Tensor:
         check_features(x)
-        given = as_layout(mask, x)
-        x = repack(x, given, layout := given.packed())
-        branch, after = self._run(x, layout, cache, context, context_mask)
-        if after is None:
-            raise TypeError("a pool ends the time axis: put it after Residual")
-        return repack(add_branch(x, layout, branch, after), layout, given)
+        call = Call(self, x, mask, cache, inputs)
+        x = call.pack(x)
+        return call.unpack(x + call(x, *self))
 
     def _output_layout(self, layout: Layout) -> Layout:
         return layout
@@ -201,5 +149,4 @@ class Residual(MaskedSequential):
 
 def _layers_of(stack: nn.Sequential) -> list[nn.Module]:
     """What `+` and `*` join. A stack that does more than run its layers stays in one piece."""
-    plain = type(stack).forward in (MaskedSequential.forward, nn.Sequential.forward)
-    return list(stack) if plain else [stack]
+    return list(stack) if kind_of(stack) in (MaskedSequential, nn.Sequential) else [stack]

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from maskedlayers.core.batch.layout import Layout, Mask, as_layout
+from maskedlayers.core.batch.layout import Layout, Mask
+from maskedlayers.core.batch.reading import as_layout
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_features, check_sizes
 from maskedlayers.layers.windows import SlidingWindow, single
@@ -15,9 +16,10 @@ from maskedlayers.layers.windows import SlidingWindow, single
 class MaskedConv1d(SlidingWindow, nn.Conv1d):
     """`nn.Conv1d`, with its arguments and `state_dict`, on each sequence alone. Channels are last.
 
-    `padding` may also be "causal", which pads on the left only. If the length is kept, outputs stay
-    in their tokens' slots. Otherwise rows come out right-padded, as `output_mask` tells; a row that
-    is empty, or too short for the kernel, comes out empty.
+    `padding` may also be "causal", which pads on the left only. With stride 1 and padding that
+    covers the kernel, outputs stay in their tokens' slots. Otherwise rows come out right-padded, as
+    `output_mask` tells; a row that is empty, or too short for the kernel, comes out empty. For a
+    `padding_mode` other than "zeros", use `Sequencewise`.
 
     >>> conv = MaskedConv1d(4, 8, 3, stride=2)
     >>> mask = torch.tensor([[1, 1, 1, 1, 1], [0, 0, 1, 1, 1]])
@@ -25,7 +27,6 @@ class MaskedConv1d(SlidingWindow, nn.Conv1d):
     (torch.Size([2, 2, 8]), [[1, 1], [1, 0]])
     """
 
-    takes_layout = True
     _remembers = True
 
     def __init__(
@@ -73,6 +74,10 @@ class MaskedConv1d(SlidingWindow, nn.Conv1d):
         tokens, after = self._slide(self._convolve, x, layout)
         return after.unpack(tokens)
 
+    @property
+    def _needs_past(self) -> bool:
+        return self._reach > 0 or not self._keeps_length
+
     def _convolve(self, x: Tensor) -> Tensor:
         return F.conv1d(x, self.weight, self.bias, self.stride, 0, self.dilation, self.groups)
 
@@ -83,19 +88,22 @@ class MaskedConv1d(SlidingWindow, nn.Conv1d):
                 f"a MaskedConv1d with padding={self.padding!r} takes no cache: fed in chunks, it "
                 "would give a wrong answer. Use padding='causal', or run whole sequences."
             )
-        new, stride, past = layout.sequences, self.stride[0], cache.past(self, layout).lengths
-        tail = cache.recall(self, x.new_zeros(new.count, self._reach, x.shape[2]))
+        new, stride, past = (
+            layout.sequences,
+            self.stride[0],
+            cache.ledger.past(self, layout).lengths,
+        )
+        tail = cache.recall(self, x.new_zeros(new.count, self._reach, x.shape[2])).to(x.dtype)
         chunk = new.to_rows(layout.pack(x))
         rows = F.pad(torch.cat([tail, chunk], dim=1), (0, 0, 0, stride))
-        cache.remember(self, layout, _take(rows, layout.lengths, self._reach))
+        cache.remember(self, layout, _take(rows, new.device_lengths, self._reach))
 
         after, width = layout, (new.width + stride - 1) // stride
         if stride > 1:  # A window ends at every stride-th token, counted from the first of all.
-            lengths = new.lengths if past.device == new.lengths.device else layout.lengths
-            wait = -past.to(lengths.device) % stride
+            wait = -past % stride
             rows = _take(rows, new.put(wait), self._reach + new.width + 1)
-            after = layout.resized((lengths - wait + stride - 1) // stride, width)
-            cache.resize(after)
+            after = layout.resized((new.added_to(-wait) + stride - 1) // stride, width)
+            cache.ledger.resize(after)
         return after.unpack(after.sequences.from_rows(self._convolve(rows.mT).mT[:, :width]))
 
 

@@ -3,11 +3,12 @@
 from torch import Tensor
 
 from maskedlayers.core.attention.kernel import attend_rows
-from maskedlayers.core.attention.scoring import ScoreBias, Scoring, attention_weights, last_position
-from maskedlayers.core.batch.layout import Layout, Mask, as_layout
-from maskedlayers.core.batch.sequences import keep
+from maskedlayers.core.attention.scoring import Grid, ScoreBias, Scoring, last_position
+from maskedlayers.core.attention.weights import attention_weights
+from maskedlayers.core.batch.layout import Layout, Mask
+from maskedlayers.core.batch.reading import as_layout
+from maskedlayers.core.batch.sequences import Sequences, keep
 from maskedlayers.core.cache.kv_cache import KVCache
-from maskedlayers.core.cache.states import grown
 from maskedlayers.core.checks import check_features
 from maskedlayers.layers.attention import Attention
 
@@ -23,8 +24,6 @@ class CrossAttention(Attention):
     >>> attention(torch.randn(1, 3, 8), context=torch.randn(1, 7, 4)).shape
     torch.Size([1, 3, 8])
     """
-
-    takes_layout = True
 
     def __init__(
         self,
@@ -57,17 +56,18 @@ class CrossAttention(Attention):
         queries, q = layout.sequences, self._heads(self.q_proj, layout.pack(x))
         if cache is None:
             keys = self._paired(layout, context, context_mask)
-            scoring, lengths = self._cross_scoring(layout.sequences.lengths, layout), keys.lengths
+            scoring, lengths = self._cross_scoring(queries), keys.sequences.device_lengths
             heads = self._attend((q, *self._keys(context, keys)), layout, keys, scoring)
         else:
-            past = cache.past(self, layout)
+            past = cache.ledger.past(self, layout)
             k, v, lengths = cache.once(self, self._key_rows, context, context_mask)
             _check_counts(queries.count, len(lengths))
-            starts = queries.put(past.lengths), 0
-            scoring = self._cross_scoring(grown(past.lengths, queries), layout)
-            heads = attend_rows(queries.to_rows(q), k, v, scoring, lengths, starts)
-            heads = queries.from_rows(heads)
-            cache.advance(self, layout, past)
+            # Only a bias asks where the queries are. Autocast may have ended since the first chunk.
+            grid = Grid(lengths, 0 if self.score_bias is None else queries.put(past.lengths))
+            rows = queries.to_rows(q), k.to(q.dtype), v.to(q.dtype)
+            scoring = self._cross_scoring(queries, past.lengths)
+            heads = queries.from_rows(attend_rows(*rows, scoring, grid))
+            cache.ledger.advance(self, layout, past)
         return layout.unpack(keep(self._merge(heads), queries.repeat(lengths > 0)))
 
     def attention_weights(
@@ -77,7 +77,7 @@ class CrossAttention(Attention):
         layout = as_layout(mask, x)
         keys = self._paired(layout, self._checked(x, context), context_mask)
         q, (k, _) = self._heads(self.q_proj, layout.pack(x)), self._keys(context, keys)
-        return attention_weights(q, k, layout, keys, self._cross_scoring(layout.lengths, layout))
+        return attention_weights(q, k, layout, keys, self._cross_scoring(layout.sequences))
 
     def _keys(self, context: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
         tokens = layout.pack(context)
@@ -88,10 +88,15 @@ class CrossAttention(Attention):
         k, v = self._keys(context, layout)
         return layout.sequences.to_rows(k), layout.sequences.to_rows(v), layout.lengths
 
-    def _cross_scoring(self, lengths: Tensor, layout: Layout) -> Scoring:
+    def _cross_scoring(self, queries: Sequences, past: Tensor | None = None) -> Scoring:
         if self.score_bias is None:
             return self._scoring()
-        return self._scoring(last_position(layout.sequences.put(lengths)))
+        lengths = queries.lengths if past is None else queries.added_to(past)
+        return self._scoring(last_position(queries.put(lengths)))
+
+    @property
+    def _needs_past(self) -> bool:
+        return self.score_bias is not None
 
     def _checked(self, x: Tensor, context: Tensor | None) -> Tensor:
         check_features(x, self.dim)

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskedlayers.calling.base import MaskedLayer
-from maskedlayers.core.batch.layout import Mask, as_layout
+from maskedlayers.core.batch.layout import Mask
+from maskedlayers.core.batch.reading import as_layout
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_features, check_ids, check_sizes, check_tokens
 from maskedlayers.core.linear import linear
@@ -26,7 +27,8 @@ class Table(MaskedLayer, nn.Embedding):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=self.std)
+        for table in self.parameters(recurse=False):
+            nn.init.normal_(table, std=self.std)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -47,8 +49,6 @@ class TokenEmbedding(Table):
     >>> x.shape, embedding.logits(x).shape
     (torch.Size([1, 2, 8]), torch.Size([1, 2, 100]))
     """
-
-    takes_layout = True
 
     def __init__(self, vocab_size: int, dim: int, *, std: float = 1.0) -> None:
         check_sizes(vocab_size=vocab_size, dim=dim)

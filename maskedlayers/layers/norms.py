@@ -1,6 +1,5 @@
 """Norms whose statistics run over time, and so must leave the padding out. Channels are last."""
 
-import sys
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
@@ -9,30 +8,40 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from maskedlayers.calling.base import MaskedLayer
-from maskedlayers.core.batch.layout import Mask, as_layout
-from maskedlayers.core.batch.reductions import segment_moments, shifted, widen
+from maskedlayers.core.batch.layout import Mask
+from maskedlayers.core.batch.reading import as_layout
+from maskedlayers.core.batch.sequences import widen
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_features
+from maskedlayers.core.modes import is_called_by
 
 
 class MaskedBatchNorm(MaskedLayer, nn.BatchNorm1d):
     """`nn.BatchNorm1d`, with its arguments and `state_dict`, over the batch's real tokens.
 
-    A training batch of fewer than two real tokens leaves the running statistics alone. With `sync`,
-    training uses the real tokens of all processes. In evaluation it takes a `KVCache`.
+    A training batch of fewer than two real tokens leaves the running statistics alone. With
+    `sync=True`, training uses the real tokens of all processes, and with a `process_group`, those
+    of that group. In evaluation it takes a `KVCache`.
 
     >>> x, mask = torch.tensor([[[1.0], [3.0], [9.0]]]), torch.tensor([[1, 1, 0]])
     >>> MaskedBatchNorm(1, affine=False)(x, mask).flatten().round()
     tensor([-1.,  1.,  0.])
     """
 
-    takes_layout = True
     sees_future = True
-    _defaults: ClassVar = {"sync": False}
+    _defaults: ClassVar = {"sync": False, "process_group": None}
 
-    def __init__(self, *args: Any, sync: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, sync: bool = False, process_group: Any = None, **kwargs: Any
+    ) -> None:
+        if not isinstance(sync, bool):
+            raise TypeError(f"sync must be a bool, got {sync!r}. Pass a group as process_group=.")
         super().__init__(*args, **kwargs)
-        self.sync = sync
+        self.sync, self.process_group = sync or process_group is not None, process_group
+
+    @property
+    def _needs_past(self) -> bool:
+        return self.training or self.running_mean is None
 
     def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
         check_features(x, self.num_features)
@@ -58,7 +67,7 @@ class MaskedBatchNorm(MaskedLayer, nn.BatchNorm1d):
     def _total(self, own: Tensor) -> Tensor:
         if not (self.sync and self.training and dist.is_initialized()):
             return own
-        return _SumOverProcesses.apply(own)
+        return _SumOverProcesses.apply(own, self.process_group)
 
     def _track(self, mean: Tensor, variance: Tensor, count: Tensor) -> None:
         if self.running_mean is None or self.running_var is None:
@@ -74,7 +83,7 @@ class MaskedBatchNorm(MaskedLayer, nn.BatchNorm1d):
 
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
         # torch offers no way to opt out, and this call is its last before it swaps the layer.
-        if sys._getframe(1).f_code.co_name == "convert_sync_batchnorm":
+        if is_called_by("convert_sync_batchnorm"):
             raise TypeError(
                 "convert_sync_batchnorm would swap a MaskedBatchNorm for a layer without a mask. "
                 "Build it with sync=True instead, and convert only the model's other parts."
@@ -84,13 +93,14 @@ class MaskedBatchNorm(MaskedLayer, nn.BatchNorm1d):
 
 class _SumOverProcesses(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, own: Tensor) -> Tensor:
-        dist.all_reduce(total := own.clone(memory_format=torch.contiguous_format))
+    def forward(ctx: Any, own: Tensor, group: Any) -> Tensor:
+        ctx.group, total = group, own.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
         return total
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return _SumOverProcesses.apply(gradient)
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _SumOverProcesses.apply(gradient, ctx.group), None
 
 
 class MaskedGroupNorm(MaskedLayer, nn.GroupNorm):
@@ -103,17 +113,16 @@ class MaskedGroupNorm(MaskedLayer, nn.GroupNorm):
     tensor([-1.,  1.,  0.])
     """
 
-    takes_layout = True
     sees_future = True
 
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
         check_features(x, self.num_channels)
         layout = as_layout(mask, x)
         sequences, tokens = layout.sequences, widen(layout.pack(x))
-        _, centred, mean, variance = segment_moments(tokens, sequences, self.num_groups)
+        _, centred, mean, variance = sequences.moments(tokens, self.num_groups)
         scale = _scale(self, variance)
         shift = -mean * scale if self.bias is None else self.bias - mean * scale
-        return layout.unpack(shifted(centred, sequences, shift, scale).to(x.dtype))
+        return layout.unpack(sequences.affine(centred, shift, scale).to(x.dtype))
 
 
 def _scale(norm: MaskedBatchNorm | MaskedGroupNorm, variance: Tensor) -> Tensor:

@@ -1,12 +1,17 @@
-"""Pools: one vector for each sequence, from its real tokens. An empty one gives zeros."""
+"""Pools: one vector for each sequence, from its real tokens. An empty one gives zeros.
+
+Like the functions that they call, they take inputs and masks with further axes.
+"""
 
 from torch import Tensor, nn
 
 from maskedlayers import functional
 from maskedlayers.calling.base import MaskedPool
-from maskedlayers.core.batch.layout import Mask, as_layout
-from maskedlayers.core.batch.reductions import widen
+from maskedlayers.core.batch.layout import Mask
+from maskedlayers.core.batch.reading import as_layout_now
+from maskedlayers.core.batch.sequences import widen
 from maskedlayers.core.checks import check_features, check_sizes
+from maskedlayers.functional.reductions import in_two_axes
 
 
 class MaskedMeanPool(MaskedPool):
@@ -15,8 +20,6 @@ class MaskedMeanPool(MaskedPool):
     >>> MaskedMeanPool()(torch.tensor([[[2.0], [4.0], [9.0]]]), torch.tensor([[1, 1, 0]]))
     tensor([[3.]])
     """
-
-    takes_layout = True
 
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
         return functional.masked_mean(x, mask)
@@ -29,8 +32,6 @@ class MaskedMaxPool(MaskedPool):
     tensor([[-1.]])
     """
 
-    takes_layout = True
-
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
         return functional.masked_max(x, mask)
 
@@ -41,8 +42,6 @@ class MaskedSumPool(MaskedPool):
     >>> MaskedSumPool()(torch.ones(1, 3, 1), torch.tensor([[1, 1, 0]]))
     tensor([[2.]])
     """
-
-    takes_layout = True
 
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
         return functional.masked_sum(x, mask)
@@ -55,8 +54,6 @@ class MaskedFirstPool(MaskedPool):
     tensor([[8.]])
     """
 
-    takes_layout = True
-
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
         return functional.masked_first(x, mask)
 
@@ -67,8 +64,6 @@ class MaskedLastPool(MaskedPool):
     >>> MaskedLastPool()(torch.tensor([[[7.0], [8.0], [9.0]]]), torch.tensor([[1, 1, 0]]))
     tensor([[8.]])
     """
-
-    takes_layout = True
 
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
         return functional.masked_last(x, mask)
@@ -81,8 +76,6 @@ class MaskedStatsPool(MaskedPool):
     tensor([[5., 0.]])
     """
 
-    takes_layout = True
-
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
         return functional.masked_stats(x, mask)
 
@@ -90,13 +83,12 @@ class MaskedStatsPool(MaskedPool):
 class MaskedAttentionPool(MaskedPool):
     """A learned weighted mean: (batch, time, dim) to (batch, dim).
 
-    The weights are the softmax, over the real tokens, of `score(tanh(proj(x)))`.
+    The weights are the softmax, over the real tokens, of `score(tanh(proj(x)))`. `hidden_dim`,
+    the width of `proj`, defaults to `dim`.
 
     >>> MaskedAttentionPool(8)(torch.randn(2, 5, 8)).shape
     torch.Size([2, 8])
     """
-
-    takes_layout = True
 
     def __init__(self, dim: int, *, hidden_dim: int | None = None) -> None:
         super().__init__()
@@ -107,11 +99,12 @@ class MaskedAttentionPool(MaskedPool):
         self.score = nn.Linear(hidden_dim, 1, bias=False)  # Softmax would cancel a bias.
 
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
-        check_features(x, self.dim)
-        given = as_layout(mask, x)
-        layout = given.packed()
-        tokens = given.pack(x)
+        x, mask, rows = in_two_axes(x, mask)
+        if x.shape[-1] != self.dim or x.ndim == 2:
+            check_features(x, self.dim)
+        given = as_layout_now(mask, x)
+        layout, tokens = given.packed(), given.pack(x)
         scores = layout.unpack(widen(self.score(self.proj(tokens).tanh())))
         values = layout.unpack(layout.sequences.clear(tokens))
-        weights = functional.masked_softmax(scores, layout, dim=1)
-        return functional.masked_sum(weights * values, layout).to(x.dtype)
+        weighted = functional.masked_softmax(scores, layout, dim=1) * values
+        return rows(functional.masked_sum(weighted, layout).to(x.dtype))

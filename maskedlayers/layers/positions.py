@@ -1,18 +1,22 @@
 """Positions, counted in real tokens: added to the input, or rotated into attention."""
 
 import functools
+import math
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor, nn
 
 from maskedlayers.calling.base import MaskedLayer
-from maskedlayers.core.batch.layout import Layout, Mask, as_layout
+from maskedlayers.core.batch.layout import Layout, Mask
+from maskedlayers.core.batch.reading import as_layout
 from maskedlayers.core.cache.kv_cache import KVCache
-from maskedlayers.core.cache.states import grown
 from maskedlayers.core.checks import check_features, check_sizes, check_values
 from maskedlayers.core.modes import has_values, is_eager, is_readable
 from maskedlayers.layers.embeddings import Table
+
+_TICKS = 2**32
 
 
 class LengthLimit(MaskedLayer):
@@ -24,8 +28,8 @@ class LengthLimit(MaskedLayer):
     tensor([0., 1., 1.])
     """
 
-    takes_layout = True
     _remembers = True
+    _needs_past = False
 
     def __init__(self, max_length: int) -> None:
         super().__init__()
@@ -53,7 +57,6 @@ class LearnedPositions(Table):
     torch.Size([1, 3, 8])
     """
 
-    takes_layout = True
     _remembers = True
 
     def __init__(self, max_length: int, dim: int, *, std: float = 0.02) -> None:
@@ -71,12 +74,13 @@ class LearnedPositions(Table):
 class SinusoidalPositions(MaskedLayer):
     """Adds the original Transformer's waves to `x`: sines in even features, cosines in odd ones.
 
+    It sets no limit on the length.
+
     >>> SinusoidalPositions(2)(torch.zeros(1, 2, 2))
     tensor([[[0.0000, 1.0000],
              [0.8415, 0.5403]]])
     """
 
-    takes_layout = True
     _remembers = True
 
     def __init__(self, dim: int) -> None:
@@ -121,7 +125,7 @@ class RotaryEmbedding(nn.Module):
 
     def forward(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         dtype = torch.promote_types(q.dtype, torch.float32)
-        angles = positions[..., None, None] * self.frequencies(dtype, q.device)
+        angles = _angles(positions[..., None], self.frequencies(dtype, q.device))
         cos, sin = angles.cos(), angles.sin()
 
         def rotate(x: Tensor) -> Tensor:
@@ -139,8 +143,23 @@ class RotaryEmbedding(nn.Module):
 
 
 def _waves(positions: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    angles = positions[:, None] * _frequencies(dim, 10000, dtype, positions.device)
-    return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)[:, :dim].to(dtype)
+    angles = _angles(positions, _frequencies(dim, 10000, dtype, positions.device))
+    waves = rearrange([angles.sin(), angles.cos()], "wave tokens pair -> tokens (pair wave)")
+    return waves[:, :dim].to(dtype)
+
+
+def _angles(positions: Tensor, frequencies: Tensor) -> Tensor:
+    """Each position times each frequency. In float32, far positions would lose whole radians."""
+    if (
+        frequencies.dtype == torch.float64
+        or positions.is_floating_point()
+        or frequencies.requires_grad
+    ):
+        return positions[..., None] * frequencies
+    # With a turn cut into `_TICKS`, integers drop the whole turns exactly.
+    speeds = (frequencies * (_TICKS / math.tau)).round().long()
+    ticks = positions.long()[..., None] * speeds % _TICKS
+    return ticks.to(frequencies.dtype) * (math.tau / _TICKS)
 
 
 @functools.lru_cache(maxsize=4)
@@ -164,9 +183,10 @@ def _advance(
         if max_length is not None and is_eager() and sequences.width <= max_length:
             return positions
     else:
-        past = cache.past(layer, layout)
-        positions, lengths = sequences.continued(past.lengths), grown(past.lengths, sequences)
-        cache.advance(layer, layout, past)
+        past = cache.ledger.past(layer, layout)
+        cache.ledger.advance(layer, layout, past)
+        positions = sequences.clear(sequences.continued(past.lengths))
+        lengths = cache.ledger.pasts[layer].lengths
     if max_length is None or (
         is_readable(lengths) and max(lengths.tolist(), default=0) <= max_length
     ):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from maskedlayers.core.batch.sequences import Sequences
-from maskedlayers.core.modes import is_exported, is_hooked
+from maskedlayers.core.modes import can_wait_for, is_exported, is_hooked
 from maskedlayers.layers.onnx_rnn import onnx_rnn
 
 States = tuple[Tensor, ...]
@@ -43,17 +43,18 @@ def recur(
         # torch refuses empty input. One token of zeros keeps the weights in the graph.
         token = F.pad(tokens, (0, 0, 0, 1))[None]
         return _call_dense(rnn, token, None)[0][0, :0], states
-    if sequences.full:
+    if sequences.is_even:
         out, states = _call_dense(rnn, sequences.to_rows(tokens), states)
         return sequences.from_rows(out), states
 
     # Running on into the padding spoils the last states, and may make a ReLU overflow.
     exact = final or (rnn.mode == "RNN_RELU" and not is_exported())
-    if not exact and not rnn.bidirectional and (sequences.static or not plain):
+    if not exact and not rnn.bidirectional and (sequences.has_stand_ins or not plain):
         out = _call_dense(rnn, sequences.to_rows(tokens), None)[0]
         return sequences.from_rows(out), states
-    if sequences.static:
-        if not exact and plain:
+    if sequences.has_stand_ins:
+        # Given the weights of one direction, cuDNN would copy them, so that is the last resort.
+        if not exact and plain and not can_wait_for(sequences.lengths):
             return _both_ways_static(rnn, tokens, sequences, states), states
         return _read_and_recur(rnn, tokens, sequences, states)
     if plain and tokens.is_cpu and (torch.is_grad_enabled() or (rnn.mode == "LSTM" and not exact)):

@@ -3,10 +3,10 @@
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
 from maskedlayers.calling.base import MaskedLayer
-from maskedlayers.core.batch.layout import Layout, Mask, as_layout
+from maskedlayers.core.batch.layout import Layout, Mask
+from maskedlayers.core.batch.reading import as_layout
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_features, describe
 from maskedlayers.core.modes import uncompiled
@@ -25,7 +25,6 @@ class MaskedRNN(MaskedLayer):
     (torch.Size([3, 5, 16]), torch.Size([2, 3, 8]))
     """
 
-    takes_layout = True
     _remembers = True
 
     def __init__(self, rnn: nn.RNNBase) -> None:
@@ -44,7 +43,7 @@ class MaskedRNN(MaskedLayer):
                 "a bidirectional RNN takes no cache: fed in chunks, it would give a wrong answer. "
                 "Use a one-way RNN, or run whole sequences."
             )
-        cache.past(self, layout)
+        cache.ledger.past(self, layout)
         start = cache.recall(self, _swap(self._zeros(x, layout)))
         out, states = self._run(x, layout, _swap(start))
         cache.remember(self, layout, _swap(states))
@@ -89,4 +88,4 @@ class MaskedRNN(MaskedLayer):
 
 def _swap(states: States) -> States:
     """torch has the layers first, and a cache the batch."""
-    return tree_map(lambda state: state.transpose(0, 1).contiguous(), states)
+    return tuple(state.transpose(0, 1).contiguous() for state in states)

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from maskedlayers.calling.base import MaskedLayer
-from maskedlayers.core.attention.buckets import equal_groups
-from maskedlayers.core.batch.layout import Layout, Mask, as_layout
-from maskedlayers.core.batch.sequences import Sequences, ordinary
+from maskedlayers.calling.parts import kind_of
+from maskedlayers.core.batch.layout import Layout, Mask
+from maskedlayers.core.batch.reading import as_layout
+from maskedlayers.core.batch.sequences import Sequences, equal_groups
+from maskedlayers.core.batch.static import ordinary
 from maskedlayers.core.checks import check_features, describe
-from maskedlayers.core.modes import has_values, is_exported, uncompiled
+from maskedlayers.core.modes import BatchNorm, has_values, is_exported, uncompiled
 
 
 class Sequencewise(MaskedLayer):
@@ -31,7 +33,6 @@ class Sequencewise(MaskedLayer):
     tensor([1., 1., 0., 0.])
     """
 
-    takes_layout = True
     sees_future = True
 
     def __init__(
@@ -111,7 +112,7 @@ class Sequencewise(MaskedLayer):
 
 
 def _read(sequences: Sequences) -> Sequences:
-    if is_exported() or (sequences.static and not has_values(sequences.lengths)):
+    if is_exported() or (sequences.has_stand_ins and not has_values(sequences.lengths)):
         raise TypeError(
             "Sequencewise must read the lengths, so it cannot be exported, traced or given a mask "
             "under torch.func or on the meta device. Pass a Layout built on the CPU, or for export "
@@ -122,7 +123,7 @@ def _read(sequences: Sequences) -> Sequences:
 
 def _refuse_mixing_rows(module: nn.Module) -> None:
     for part in module.modules():
-        norm = isinstance(part, nn.modules.batchnorm._BatchNorm)
+        norm = isinstance(part, BatchNorm)
         if norm and (part.training or part.running_mean is None):
             raise TypeError(
                 f"in Sequencewise, a {type(part).__name__} would take its statistics from the "
@@ -143,6 +144,6 @@ def _refuse_time_first(module: nn.Module) -> None:
         )
     if isinstance(module, nn.Softmax | nn.LogSoftmax) and module.dim == 0:
         raise TypeError("a softmax over dim=0 would mix the sequences. Time is dim=1.")
-    if getattr(type(module).forward, "__module__", "").startswith("torch.nn."):
+    if kind_of(module).__module__.startswith("torch.nn."):
         for child in module.children():
             _refuse_time_first(child)

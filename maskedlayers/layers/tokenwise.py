@@ -4,8 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from maskedlayers.calling.base import MaskedLayer
-from maskedlayers.calling.parts import is_idle, refuse_mixing
-from maskedlayers.core.batch.layout import Mask, as_layout
+from maskedlayers.calling.parts import refuse_mixing
+from maskedlayers.core.batch.layout import Mask
+from maskedlayers.core.batch.reading import as_layout
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_features, check_sizes, check_tokens, describe
 from maskedlayers.core.linear import apply_linear
@@ -15,7 +16,7 @@ class PerToken(MaskedLayer):
     """A layer whose parts are given a flat list of tokens, and so must not mix them."""
 
     def _check_part(self, name: str, part: nn.Module) -> None:
-        if self.takes_layout:  # A subclass's own `forward` may give its parts the mask.
+        if self._knows_layouts():  # A subclass's own `forward` may give its parts the mask.
             refuse_mixing(part)
 
 
@@ -25,8 +26,6 @@ class Tokenwise(PerToken):
     >>> Tokenwise(nn.Sigmoid())(torch.zeros(1, 2, 1), torch.tensor([[1, 0]])).flatten()
     tensor([0.5000, 0.0000])
     """
-
-    takes_layout = True
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -62,8 +61,6 @@ class FeedForward(PerToken):
     torch.Size([2, 5, 8])
     """
 
-    takes_layout = True
-
     def __init__(
         self,
         dim: int,
@@ -86,7 +83,7 @@ class FeedForward(PerToken):
         check_features(x, self.dim)
         layout = as_layout(mask, x)
         hidden = self.activation(apply_linear(self.up_proj, layout.pack(x)))
-        return layout.unpack(_down(self, hidden))
+        return layout.unpack(apply_linear(self.down_proj, self.dropout(hidden)))
 
 
 class GatedFeedForward(PerToken):
@@ -97,8 +94,6 @@ class GatedFeedForward(PerToken):
     >>> GatedFeedForward(6).up_proj
     Linear(in_features=6, out_features=16, bias=False)
     """
-
-    takes_layout = True
 
     def __init__(
         self,
@@ -125,12 +120,7 @@ class GatedFeedForward(PerToken):
         tokens = layout.pack(x)
         gate = self.activation(apply_linear(self.gate_proj, tokens))
         hidden = gate * apply_linear(self.up_proj, tokens)
-        return layout.unpack(_down(self, hidden))
-
-
-def _down(layer: FeedForward | GatedFeedForward, hidden: Tensor) -> Tensor:
-    dropout = layer.dropout
-    return apply_linear(layer.down_proj, hidden if is_idle(dropout) else dropout(hidden))
+        return layout.unpack(apply_linear(self.down_proj, self.dropout(hidden)))
 
 
 def _checked_activation(activation: nn.Module | None, default: nn.Module) -> nn.Module:

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maskedlayers.core.batch.layout import Mask, as_layout
+from maskedlayers.core.batch.layout import Mask
+from maskedlayers.core.batch.reading import as_layout
 from maskedlayers.core.checks import check_features, check_sizes
 from maskedlayers.layers.windows import SlidingWindow, single
 
@@ -32,7 +33,7 @@ class WindowPool(SlidingWindow):
 
 
 class MaskedMaxPool1d(WindowPool):
-    """`nn.MaxPool1d`, with its arguments, on each sequence alone.
+    """`nn.MaxPool1d`, with its arguments but for `return_indices`, on each sequence alone.
 
     Rows come out as from a `MaskedConv1d`: `output_mask` tells which outputs are real.
 
@@ -40,8 +41,6 @@ class MaskedMaxPool1d(WindowPool):
     >>> MaskedMaxPool1d(2, ceil_mode=True)(x, mask).flatten()
     tensor([3., 2.])
     """
-
-    takes_layout = True
 
     def __init__(
         self,
@@ -77,8 +76,6 @@ class MaskedAvgPool1d(WindowPool):
     tensor([2., 5.])
     """
 
-    takes_layout = True
-
     def __init__(
         self,
         kernel_size: Size,
@@ -98,7 +95,7 @@ class MaskedAvgPool1d(WindowPool):
         if self._sides != (counted, counted):  # Some windows reach past what counts.
             start = after.sequences.positions * self.stride[0] - self.padding
             end = (start + self.kernel_size).minimum(
-                after.sequences.repeat(layout.lengths) + counted
+                after.sequences.repeat(layout.sequences.device_lengths) + counted
             )
             count = (end - start.clamp(min=-counted)).clamp(min=1)
             share = (

@@ -8,10 +8,7 @@ from torch import Tensor
 from maskedlayers.calling.base import MaskedLayer
 from maskedlayers.core.batch.layout import Layout
 from maskedlayers.core.batch.sequences import Sequences
-from maskedlayers.core.modes import is_eager, is_exported, is_traced
-
-# With fewer elements in a row, cutting the sequences apart costs more than their padding.
-_MIN_ELEMENTS = 1024
+from maskedlayers.core.modes import is_exported, is_traced
 
 
 class SlidingWindow(MaskedLayer):
@@ -32,7 +29,7 @@ class SlidingWindow(MaskedLayer):
         width = (at_least_zero(sequences.width + slack) + stride - 1) // stride
         if not is_traced() and sequences.width == 0:
             width = 0
-        if sequences.full:
+        if sequences.is_even:
             return layout.resized(None, width)
         lengths = ((sequences.lengths + slack).clamp(min=0) + stride - 1) // stride
         return layout.resized(lengths * (sequences.lengths > 0), width)
@@ -42,7 +39,7 @@ class SlidingWindow(MaskedLayer):
     ) -> tuple[Tensor, Layout]:
         """The output's tokens and layout. `window` takes (rows, channels, time), unpadded."""
         before, after = layout.sequences, SlidingWindow._output_layout(self, layout)
-        if before.ragged and is_eager() and _worth_cutting(before, x):
+        if before.is_worth_cutting(x):
             return self._slide_along_a_line(window, layout.split(x), after.sequences, fill), after
         left, right = self._sides
         # A batch too narrow for the window would raise: widen it, and trim the output.
@@ -74,11 +71,6 @@ class SlidingWindow(MaskedLayer):
         return out.index_select(
             0, after.positions + after.repeat(torch.tensor(firsts, device="cpu"))
         )
-
-
-def _worth_cutting(sequences: Sequences, x: Tensor) -> bool:
-    slots = sequences.count * sequences.width
-    return slots * x.shape[2] > _MIN_ELEMENTS * sequences.count or slots > 4 * sequences.size
 
 
 def single(size: int | tuple[int]) -> int:

@@ -24,8 +24,6 @@ class SequenceEncoder(MaskedPool):
     (torch.Size([2, 16]), torch.Size([2, 3, 16]))
     """
 
-    takes_layout = True
-
     def __init__(
         self,
         vocab_size: int,

@@ -27,7 +27,7 @@ class GPT(MaskedLayer):
     torch.Size([2, 3, 100])
     """
 
-    takes_layout = True
+    per_token = ("target_mask",)
 
     def __init__(
         self,
@@ -69,5 +69,5 @@ class GPT(MaskedLayer):
         if target_mask is not None:
             return next_token_loss(x, tokens, layout, target_mask=target_mask, head=head)
         if last_only:
-            return head(masked_last(x, layout)[:, None], layout.lengths[:, None] > 0)[:, 0]
+            return head(masked_last(x, layout)[:, None])[:, 0]
         return head(x, layout)

@@ -30,8 +30,6 @@ class Seq2Seq(MaskedLayer):
     torch.Size([2, 3, 100])
     """
 
-    takes_layout = True
-
     def __init__(
         self,
         vocab_size: int,
@@ -81,6 +79,7 @@ class Seq2Seq(MaskedLayer):
         last_only: bool = False,
     ) -> Tensor:
         if cache is None:
+            context_mask = as_layout(context_mask, context, name="context_mask")
             source = self.encode(context, context_mask)
         else:
             source = cache.once(self, self.encode, context, context_mask)
@@ -88,6 +87,5 @@ class Seq2Seq(MaskedLayer):
         x = self.embedding(tokens, layout)
         x = self.decoder(x, layout, context=source, context_mask=context_mask, cache=cache)
         if last_only:
-            last = masked_last(x, layout)[:, None]
-            return self.embedding.logits(last, layout.lengths[:, None] > 0)[:, 0]
+            return self.embedding.logits(masked_last(x, layout)[:, None])[:, 0]
         return self.embedding.logits(x, layout)

@@ -15,6 +15,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from maskedlayers.core.modes import COMPILER
+
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, set)  # A subclass may not let us refill it.
 
 
@@ -101,7 +103,7 @@ def without_tf32() -> Iterator[None]:
 
 def eagerly() -> AbstractContextManager:
     """Compiled code would skip our hooks, and spend the user's recompiles on our shapes."""
-    compiled = "torch._dynamo" in sys.modules  # It takes seconds to import.
+    compiled = COMPILER in sys.modules  # It takes seconds to import.
     return torch.compiler.set_stance("force_eager") if compiled else nullcontext()
 
 

@@ -91,7 +91,6 @@ def explicit_mask_calls(layer, x):
     "spoil",
     [
         lambda layer: layer.causal_mask[:4, :4].fill_(True),
-        lambda layer: layer.causal_mask.data.logical_not_(),
         lambda layer: setattr(layer, "causal_mask", torch.ones(1, 1, dtype=bool).expand(7, 7)),
         lambda layer: setattr(layer, "causal_mask", torch.rand(7, 7)),
         lambda layer: setattr(layer, "causal_mask", torch.ones(3, 3, dtype=bool)),

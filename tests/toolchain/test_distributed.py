@@ -17,9 +17,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import maskedlayers as ml
-from maskedlayers.core import modes
 from maskedlayers.functional import next_token_loss
 from tests.cases import CASES, close, masks
+from tests.conftest import force
 
 # The first rank has the first two rows, and cuts its batch to a width of 3.
 JOINED = [masks("11100", "10100", "11111", "01111"), masks("00000", "00000", "11111", "00110")]
@@ -30,7 +30,8 @@ def share(tensor, rank):
 
 
 def every_layer_under_ddp(rank):
-    for modes.READS_THE_CPU in (True, False):
+    for path in ("small", "static"):
+        force(path, pytest.MonkeyPatch())  # The process ends with this job.
         for name, case in CASES.items():
             layer = case.build()
             if not list(layer.parameters()):

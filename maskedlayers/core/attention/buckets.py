@@ -1,39 +1,65 @@
-"""Cutting ragged sequences into a few rectangles, for code that needs (rows, time, ...)."""
+"""Attention on ragged sequences: they are cut into a few rectangles, with one call for each."""
 
-from collections import defaultdict
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from maskedlayers.core.batch.sequences import Sequences
+from maskedlayers.core.attention import kernel
+from maskedlayers.core.attention.scoring import Grid, Scoring
+from maskedlayers.core.batch.sequences import Sequences, equal_groups
 
-# The multiply-adds that fit in the time of one more call. Up to that much padding is worth it.
-CALL_COST = {"cpu": 1_000_000}
-ACCELERATOR_CALL_COST = 30_000_000
 
-# Moving one element costs about as much as this many multiply-adds in a matrix product.
-_MOVE_COST = 32
+class Costs(NamedTuple):
+    """In the multiply-adds that a matrix product does in the same time."""
+
+    call: int
+    move: int
+    """That of moving one element."""
+
+
+CPU_COSTS = Costs(call=1_000_000, move=32)
+ACCELERATOR_COSTS = Costs(call=10_000_000_000, move=256)  # From data sheets; not measured.
+_MOST_SLOTS = 8  # For each real token, so that memory follows the real tokens on any device.
+
+
+def attend_in_buckets(
+    q: Tensor, k: Tensor, v: Tensor, queries: Sequences, keys: Sequences, scoring: Scoring
+) -> Tensor:
+    """On (tokens, heads, head_dim), in eager mode."""
+    if not queries.count:
+        return kernel.attend_rows(q[None], k[None], v[None], scoring, Grid(None))[0]
+    dim = q.shape[1] * q.shape[2]
+    reach = None if scoring.window is None else 3 * max(scoring.window, kernel.MIN_BLOCK)
+
+    def plan() -> tuple[Buckets, Buckets]:
+        groups = _cheapest_groups(queries, keys, dim, reach or keys.width)
+        buckets = Buckets(queries, groups)
+        return buckets, buckets if keys is queries else Buckets(keys, groups)
+
+    name, context = ("buckets", dim, reach, keys is queries), keys.tolist()
+    by_query, by_key = queries.remember(name, plan, context)
+    parts = zip(by_query.split(q), by_key.split(k), by_key.split(v), by_key.grids, strict=True)
+    return by_query.join([kernel.attend_rows(q, k, v, scoring, grid) for q, k, v, grid in parts])
 
 
 class Buckets:
-    """Groups of sequences, each as wide as its longest. Shorter ones repeat their last token.
-
-    Attributes:
-        lengths: for each bucket, its rows' lengths on the device; None if all fill it.
-    """
+    """Groups of sequences, each at least as wide as its longest. A row repeats its last token."""
 
     def __init__(self, sequences: Sequences, groups: list[list[int]]) -> None:
-        lengths = sequences.tolist()
+        lengths, on_cpu = sequences.tolist(), sequences.device.type == "cpu"
+        if not on_cpu:  # Spare rows repeat a group's last sequence.
+            groups = [each + each[-1:] * (_round(len(each)) - len(each)) for each in groups]
         own = [[lengths[i] for i in group] for group in groups]
-        self._shapes = [(len(each), _width(each)) for each in own]
-        self.lengths = [
-            None if min(each) == max(each) else sequences.put(torch.tensor(each, device="cpu"))
-            for each in own
+        self._shapes = [(len(each), _width(each, on_cpu)) for each in own]
+        self.grids = [
+            Grid(None if min(each) == width else sequences.put(torch.tensor(each, device="cpu")))
+            for each, (_, width) in zip(own, self._shapes, strict=True)
         ]
         order = [i for group in groups for i in group]
         self._into = self._back = None
-        if order != sorted(order) or any(each is not None for each in self.lengths):
+        if order != list(range(len(lengths))) or any(g.lengths is not None for g in self.grids):
             widths = [width for count, width in self._shapes for _ in range(count)]
             self._into, self._back = map(sequences.put, _indices(lengths, order, widths))
 
@@ -41,7 +67,8 @@ class Buckets:
         """(tokens, ...) to (rows, width, ...) for each bucket."""
         if self._into is not None:
             tokens = tokens.index_select(0, self._into)
-        parts = tokens.split([count * width for count, width in self._shapes])
+        sizes = [count * width for count, width in self._shapes]
+        parts = tokens.split(sizes) if len(sizes) > 1 else [tokens]
         return [part.unflatten(0, shape) for part, shape in zip(parts, self._shapes, strict=True)]
 
     def join(self, parts: list[Tensor]) -> Tensor:
@@ -51,9 +78,16 @@ class Buckets:
         return tokens if self._back is None else tokens.index_select(0, self._back)
 
 
-def _width(lengths: list[int]) -> int:
-    """Just short of a multiple of 16, attention takes twice as long. Padded rows may grow to it."""
+def _round(size: int, least_step: int = 1) -> int:
+    """At most a quarter more, so that shapes recur: cuDNN builds a plan for each new one."""
+    return size + -size % max(2 ** size.bit_length() // 8, least_step)
+
+
+def _width(lengths: list[int], on_cpu: bool) -> int:
     longest = max(lengths)
+    if not on_cpu:
+        return _round(longest, 16)
+    # Just short of a multiple of 16, attention takes twice as long. Padded rows may grow to it.
     return longest + -longest % 16 if min(lengths) < longest and longest % 16 > 8 else longest
 
 
@@ -68,40 +102,35 @@ def _indices(lengths: list[int], order: list[int], widths: list[int]) -> tuple[T
 
     last = (first_token + length - 1)[row].repeat_interleave(width, output_size=sum(widths))
     into = count_from(first_token[row], first_slot, width, sum(widths)).minimum(last)
-    return into, count_from(first_slot[row.argsort()], first_token, length, sum(lengths))
+    slot_of_row = torch.zeros_like(length).scatter_(0, row, first_slot)
+    return into, count_from(slot_of_row, first_token, length, sum(lengths))
 
 
-def equal_groups(keys: list) -> list[list[int]]:
-    """The indices of each distinct key."""
-    groups = defaultdict(list)
-    for i, key in enumerate(keys):
-        groups[key].append(i)
-    return list(groups.values())
-
-
-def attention_groups(queries: Sequences, keys: Sequences, dim: int, reach: int) -> list[list[int]]:
+def _cheapest_groups(queries: Sequences, keys: Sequences, dim: int, reach: int) -> list[list[int]]:
     """The groups that make attention cheapest, when a query sees at most `reach` keys."""
-    call = CALL_COST.get(queries.device.type, ACCELERATOR_CALL_COST)
+    call, move = CPU_COSTS if queries.device.type == "cpu" else ACCELERATOR_COSTS
     sizes = list(zip(queries.tolist(), keys.tolist(), strict=True))
 
     def work(queries: int, keys: int) -> int:
-        return dim * (queries * min(keys, reach) + _MOVE_COST * (queries + keys))
+        return dim * (queries * min(keys, reach) + move * (queries + keys))
 
     # From the longest down, equal sequences join the last group while that adds little padding.
     groups: list[list[int]] = []
-    widest, cost = (0, 0), 2 * _MOVE_COST * dim * (queries.size + keys.size)
+    widest, real, cost = (0, 0), 0, 2 * move * dim * (queries.size + keys.size)
     for equal in sorted(equal_groups(sizes), key=lambda group: sizes[group[0]], reverse=True):
         size, rows = sizes[equal[0]], len(groups[-1]) if groups else 0
-        wider = max(widest[0], size[0]), max(widest[1], size[1])
-        padding = len(equal) * (work(*wider) - work(*size))
-        if wider != widest:
-            padding += rows * (work(*wider) - work(*widest))
-        if all(size) and all(widest) and padding <= call:  # An empty one has no token to repeat.
+        wider, real = (
+            (max(widest[0], size[0]), max(widest[1], size[1])),
+            real + len(equal) * sum(size),
+        )
+        padding = len(equal) * (work(*wider) - work(*size)) + rows * (work(*wider) - work(*widest))
+        little = padding <= call and (rows + len(equal)) * sum(wider) <= _MOST_SLOTS * real
+        if all(size) and all(widest) and little:  # An empty one has no token to repeat.
             groups[-1] += equal
             widest, cost = wider, cost + padding
         else:
             groups.append(equal)
-            widest, cost = size, cost + call
+            widest, real, cost = size, len(equal) * sum(size), cost + call
 
     # Neighbours of equal length need no gathering, which may be worth a few more calls.
     runs = [list(run) for _, run in groupby(range(len(sizes)), sizes.__getitem__)]

@@ -1,30 +1,62 @@
 """Which keys a query sees, and what is added to their scores."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from einops import einsum
 from torch import Tensor
 
-from maskedlayers.core.batch.layout import Layout
 from maskedlayers.core.checks import describe
 from maskedlayers.core.modes import is_eager
 
 ScoreBias = Callable[[Tensor, Tensor], Tensor]
 
 
-class Span(NamedTuple):
-    """`size` consecutive positions from `start`: one for all rows, or (rows,)."""
+class Grid:
+    """Where a rectangle of queries and keys stands in its sequences. A batch's layers share it.
 
-    start: int | Tensor
-    size: int
+    Args:
+        lengths: (rows,), the position at which each row's real keys end. None if all are real.
+        first_query, first_key: the positions of those, for all rows or for each.
+    """
 
-    def positions(self, device: torch.device) -> Tensor:
-        """(rows or 1, size)"""
-        start = self.start[:, None] if isinstance(self.start, Tensor) else self.start
-        return torch.arange(self.size, device=device)[None] + start
+    def __init__(
+        self, lengths: Tensor | None, first_query: int | Tensor = 0, first_key: int | Tensor = 0
+    ) -> None:
+        self.lengths, self.first_query, self.first_key = lengths, first_query, first_key
+        self._made: dict[tuple, Any] = {}
+
+    def once(self, key: tuple, make: Callable[[], Any]) -> Any:
+        """`make()`, for the first layer that asks."""
+        if not is_eager():
+            return make()
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    def block(self, queries: int, keys: int) -> "Grid":
+        """The part that starts so many queries and keys further on."""
+        return self.once(
+            ("block", queries, keys),
+            lambda: Grid(self.lengths, self.first_query + queries, self.first_key + keys),
+        )
+
+    def starts(self) -> tuple[int, int] | None:
+        """The first query's and the first key's position, if they are the same in all rows."""
+        if isinstance(self.first_query, Tensor) or isinstance(self.first_key, Tensor):
+            return None
+        return self.first_query, self.first_key
+
+
+class Sight(NamedTuple):
+    """What SDPA is told."""
+
+    mask: Tensor | None = None
+    """To broadcast to (rows, heads, queries, keys)."""
+    is_causal: bool = False
+    sees: Tensor | None = None
+    """False for the queries whose output must be cleared, as their bias blocks every key."""
 
 
 class Scoring(NamedTuple):
@@ -36,34 +68,59 @@ class Scoring(NamedTuple):
     scale: float | None = None
     bias: ScoreBias | None = None
     dropout: float = 0.0
-    triangle: Tensor | None = None
-    """Memory for a causal mask, used by the calls that fit in it."""
+    triangle: Callable[[torch.device], Tensor] | None = None
+    """Gives the layer's cached causal mask."""
     last_query: Tensor | None = None
     """The position of the last real query, if that is not the last real key's."""
+    generator: torch.Generator | None = None
+    """Where dropout draws from, if it must be drawn again."""
 
-    def mask(
-        self, queries: Span, keys: Span, lengths: Tensor | None, like: Tensor
-    ) -> Tensor | None:
-        """For SDPA: bool, or float with a bias, to broadcast to (rows, heads, queries, keys).
+    def sight(self, grid: Grid, q: Tensor, k: Tensor) -> Sight:
+        """For (rows, time, ...) queries and keys. It has a mask only if nothing else will do."""
+        if self.bias is not None:
+            mask = self.biased(grid, q, k)
+            sees = (mask != -torch.inf).any(-1, keepdim=True)
+            return Sight(torch.where(sees, mask, 0).contiguous(), sees=sees)
+        if self.window is None:
+            # Padding comes last, so causality hides it. A decoding step's query is after all keys.
+            if self.causal and grid.starts() == (0, 0):
+                return Sight(is_causal=True)
+            if grid.lengths is None and (not self.causal or q.shape[1] == 1):
+                return Sight()
+            if (cached := self._cached(grid, q, k)) is not None:
+                return Sight(cached)
 
-        A row's keys are real before position `lengths`, or all if that is None. The result is None
-        if every query sees every key.
-        """
-        query, key = queries.positions(like.device), keys.positions(like.device)
-        allowed = None
-        if self.causal:  # This hides the padding too, as it comes last.
-            allowed = self._earlier(query, key, queries, keys)
-        elif lengths is not None:
-            allowed = key[:, None] < lengths[:, None, None]
-        if self.window is not None:
-            near = (query[:, :, None] - key[:, None]).abs() < self.window
-            allowed = near if allowed is None else allowed & near
-        if self.bias is None:
-            return None if allowed is None else allowed[:, None]
+        def make() -> Tensor:
+            allowed = self.allowed(grid, q, k)
+            # Kernels disagree on a query with no key. It is padding, so let it see them all.
+            return allowed | ~allowed.any(-1, keepdim=True)
 
-        if lengths is not None:  # A table of biases need not reach as far as the padding.
-            last = last_position(lengths)
-            key = key.minimum(last)
+        return Sight(grid.once(("mask", self.causal, self.window, q.shape[1], k.shape[1]), make))
+
+    def allowed(self, grid: Grid, q: Tensor, k: Tensor) -> Tensor:
+        """True where causality, the window and the padding let a query see a key."""
+        query, key = _positions(grid.first_query, q)[..., None], _positions(grid.first_key, k)
+        query, key = query[:, None], key[:, None, None]
+        if self.causal:
+            allowed = query >= key if (cached := self._cached(grid, q, k)) is None else cached
+        elif grid.lengths is not None:
+            allowed = key < grid.lengths[:, None, None, None]
+        else:
+            allowed = key >= 0
+        return allowed if self.window is None else allowed & ((query - key).abs() < self.window)
+
+    def _cached(self, grid: Grid, q: Tensor, k: Tensor) -> Tensor | None:
+        """The part of the layer's causal mask that this grid needs, if it lies inside."""
+        if self.triangle is None or (starts := grid.starts()) is None or not is_eager():
+            return None
+        part = self.triangle(q.device)[starts[0] :, starts[1] :][: q.shape[1], : k.shape[1]]
+        return part[None, None] if part.shape == (q.shape[1], k.shape[1]) else None
+
+    def biased(self, grid: Grid, q: Tensor, k: Tensor) -> Tensor:
+        """The user's bias where a pair is `allowed`, and -inf elsewhere."""
+        query, key = _positions(grid.first_query, q), _positions(grid.first_key, k)
+        if grid.lengths is not None:  # A table of biases need not reach as far as the padding.
+            key = key.minimum(last := last_position(grid.lengths))
             query = query.minimum(last) if self.last_query is None else query
         if self.last_query is not None:
             query = query.minimum(self.last_query)
@@ -71,9 +128,8 @@ class Scoring(NamedTuple):
             bias = self.biases(query.flatten(), key[0]).unflatten(1, query.shape).transpose(0, 1)
         else:
             rows = zip(query.expand(len(key), -1), key, strict=True)
-            bias = torch.stack([self.biases(*row) for row in rows])
-        bias = bias.to(like.dtype)
-        return bias if allowed is None else torch.where(allowed[:, None], bias, -torch.inf)
+            bias = torch.stack([self.biases(own.clone(), keys) for own, keys in rows])
+        return torch.where(self.allowed(grid, q, k), bias.to(q.dtype), -torch.inf)
 
     def biases(self, query: Tensor, key: Tensor) -> Tensor:
         """The user's `score_bias` for these positions, (heads or 1, queries, keys)."""
@@ -87,62 +143,12 @@ class Scoring(NamedTuple):
             )
         return bias
 
-    def _earlier(self, query: Tensor, key: Tensor, queries: Span, keys: Span) -> Tensor:
-        """(rows or 1, queries, keys), True where the key is not after the query."""
-        room, start = self.triangle, queries.start
-        shared = isinstance(start, int) and isinstance(keys.start, int)
-        if room is not None and shared and is_eager():
-            room = room.data[start : start + queries.size, keys.start : keys.start + keys.size]
-            fits = room.shape == (queries.size, keys.size) and room.dtype == torch.bool
-            writable = torch.is_inference_mode_enabled() or not room.is_inference()
-            if fits and writable and room.device == query.device and all(room.stride()):
-                # Loaders leave garbage in buffers, and checking costs as much as writing anew.
-                return torch.ge(query.mT, key, out=room)[None]
-        return query[:, :, None] >= key[:, None]
+
+def _positions(first: int | Tensor, rows: Tensor) -> Tensor:
+    """Those of (rows, time, ...) that start at `first`: (rows or 1, time)."""
+    start = first[:, None] if isinstance(first, Tensor) else first
+    return torch.arange(rows.shape[1], device=rows.device)[None] + start
 
 
 def last_position(lengths: Tensor) -> Tensor:
     return F.pad(lengths, (0, 1), value=1).max() - 1
-
-
-def attention_weights(
-    q: Tensor, k: Tensor, queries: Layout, keys: Layout, scoring: Scoring
-) -> Tensor:
-    """(batch, heads, queries, keys), before dropout. Blocked pairs and padding are zero."""
-    own, other, dtype = (
-        queries.sequences,
-        keys.sequences,
-        torch.promote_types(q.dtype, torch.float32),
-    )
-    k = k.repeat_interleave(q.shape[1] // k.shape[1], dim=1)
-    scores = einsum(
-        own.to_rows(q).to(dtype),
-        other.to_rows(k).to(dtype),
-        "rows queries heads dim, rows keys heads dim -> rows heads queries keys",
-    ) * (scoring.scale or q.shape[-1] ** -0.5)
-    allowed = other.mask[:, None, None]
-    if scores.numel():
-        mask = scoring.mask(Span(0, own.width), Span(0, other.width), keys.lengths, scores)
-        if mask is not None and mask.dtype == torch.bool:
-            allowed = allowed & mask
-        elif mask is not None:
-            scores = scores + mask
-    weights = own.from_rows(safe_softmax(scores, allowed, -1).transpose(1, 2))
-
-    # Each query's weights go to the slots of its own keys, in the row where those lie.
-    places = keys.unpack(other.positions + 1)
-    owners = keys.unpack(other.owners)
-    row = own.owners
-    if keys.has_documents:
-        rows = torch.arange(keys.shape[0], device=q.device)[:, None].expand(keys.shape)
-        row = own.repeat(other.to_rows(keys.pack(rows))[:, :1].sum(1))
-    places = places[row] * (owners[row] == own.owners[:, None])
-    weights = F.pad(weights, (1, 0)).gather(2, places[:, None].expand(-1, q.shape[1], -1))
-    return queries.unpack(weights).transpose(1, 2).to(q.dtype)
-
-
-def safe_softmax(scores: Tensor, allowed: Tensor | None, dim: int) -> Tensor:
-    """Softmax over the `allowed` entries that are not -inf; zero elsewhere, and if none is."""
-    allowed = scores != -torch.inf if allowed is None else allowed & (scores != -torch.inf)
-    blocked = scores.new_zeros(()).masked_fill(allowed.any(dim, keepdim=True), -torch.inf)
-    return torch.where(allowed, torch.where(allowed, scores, blocked).softmax(dim), 0)

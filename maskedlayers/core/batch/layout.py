@@ -3,16 +3,29 @@
 import copy
 import math
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._library.fake_impl import allocate_size
 
-from maskedlayers.core.batch.sequences import Sequences, flatten, keep, with_stand_ins
-from maskedlayers.core.checks import check_batch, check_fit, check_mask, check_tokens
-from maskedlayers.core.modes import can_skip, eager_operator, has_values, is_eager, is_traced
+from maskedlayers.core.batch import handouts
+from maskedlayers.core.batch.ragged import Ragged
+from maskedlayers.core.batch.sequences import Sequences, amax, flatten, keep
+from maskedlayers.core.batch.static import Static
+from maskedlayers.core.checks import check_fit, check_mask, check_tokens
+from maskedlayers.core.modes import (
+    can_skip,
+    eager_operator,
+    has_values,
+    is_readable,
+    is_traced,
+    unknown_size,
+    upload,
+)
+
+# From this many elements in a sequence on, a CPU finds maxima faster one sequence at a time.
+_LONG = 4096
 
 
 class Layout:
@@ -22,20 +35,25 @@ class Layout:
     waits for the device. With `documents`, (batch, time) integers, a new sequence starts wherever
     the id differs from that of the row's previous real token.
 
+    `layout & keep` makes padding of the tokens where the mask `keep` is False. It keeps every
+    document, even one that ends up empty.
+
     >>> layout = Layout(torch.tensor([[1, 1, 1, 0]]), documents=torch.tensor([[7, 7, 8, 8]]))
     >>> layout.lengths, layout.unpack(layout.pack(torch.tensor([[1, 2, 3, 4]])))
     (tensor([2, 1]), tensor([[1, 2, 3, 0]]))
+    >>> (layout & torch.tensor([[0, 1, 0, 1]])).lengths
+    tensor([1, 0])
     """
 
     shape: tuple[int, int]
     sequences: Sequences
-    index: Tensor | None = None
-    """Each token's slot in the flattened batch. None if the two are in the same order."""
     has_documents = False
+    # Each token's slot in the flattened batch. None if the two are in the same order.
+    index: Tensor | None = None
+    # For the packed row inside a stack, the layout of the batch that the user gave.
     outer: "Layout | None" = None
-    """For the inside of a stack, the layout of the batch that was packed."""
+    # After `to`, the layout that stayed on the host.
     host: "Layout | None" = None
-    """After `to`, the layout that stayed on the host."""
     _mask: Tensor | None = None
     _slots: Tensor | None = None
 
@@ -49,8 +67,7 @@ class Layout:
         host = mask if mask.is_meta else mask.cpu()
         if has_values(host) or can_skip(host):
             self._read(host, None if documents is None else documents.cpu())
-            if not mask.is_cpu:
-                self._move(mask.device)
+            self._move(mask.device)
         elif documents is None:
             self._close_up(mask)
         else:
@@ -63,28 +80,25 @@ class Layout:
         batch, time = self.shape = mask.shape[0], mask.shape[1]
         self._mask, index = mask, _true_slots(mask.flatten())
         size, eager = index.shape[0], not is_traced()
-        # Documents are always ragged, so that a compiler meets fewer kinds of layout.
-        full = eager and documents is None and size == batch * time
-        self.index = None if full else index
-        if documents is None:
-            lengths, width = mask.sum(1), time
-        else:
+        if documents is not None:  # These are always ragged, so that a compiler meets fewer kinds.
             lengths = _document_lengths(documents.long().flatten()[index], index // max(time, 1))
-            self.has_documents, width = True, max(lengths.tolist(), default=0) if eager else time
-        if full:
+            width = max(lengths.tolist(), default=0) if eager else time
+            self.has_documents = True
+            self.index, self.sequences = index, Ragged(lengths, size, width, mask.device)
+        elif eager and size == batch * time:
             self.sequences = Sequences(batch, time, mask.device)
         else:
-            self.sequences = Sequences(lengths.shape[0], width, mask.device, lengths, size)
+            self.index, self.sequences = index, Ragged(mask.sum(1), size, time, mask.device)
 
     def _close_up(self, mask: Tensor) -> None:
         """The static path: each row's slots are permuted, so that its real tokens come first."""
         batch, time = self.shape = mask.shape[0], mask.shape[1]
         real, slots = mask.long(), torch.arange(batch * time, device=mask.device)
-        lengths = real.sum(1)
-        closed = torch.where(mask, real.cumsum(1), lengths[:, None] + (1 - real).cumsum(1)) - 1
+        lengths = real.sum(1, keepdim=True)
+        closed = torch.where(mask, real.cumsum(1), lengths + (1 - real).cumsum(1)) - 1
         self._slots = (closed + time * torch.arange(batch, device=mask.device)[:, None]).flatten()
         self._mask, self.index = mask, torch.zeros_like(self._slots).scatter(0, self._slots, slots)
-        self.sequences = Sequences(batch, time, mask.device, lengths)
+        self.sequences = Static(torch.arange(time, device=mask.device) < lengths)
 
     @property
     def device(self) -> torch.device:
@@ -93,92 +107,125 @@ class Layout:
     @property
     def lengths(self) -> Tensor:
         """The real tokens in each row, or with documents in each of those, in reading order."""
-        return self.sequences.put(self.sequences.lengths).clone()
+        return self.sequences.device_lengths.clone()
 
     @property
     def mask(self) -> Tensor:
-        """True at the real tokens, (batch, time). It does not tell documents apart."""
-        if self._mask is not None:
-            return self._mask
-        if self.sequences.static or self.index is not None:
-            return self.sequences.mask
-        return torch.ones(self.shape, dtype=torch.bool, device=self.device)
+        """A new bool mask, True at the real tokens. It does not tell documents apart."""
+        return handouts.copy_of(self.real, None if self.has_documents else self)
 
     def pack(self, x: Tensor) -> Tensor:
         """(batch, time, ...) to (tokens, ...), as `x[mask]` does. It may be a view of `x`."""
-        if x.shape[:2] != self.shape:
-            as_layout(self, x)
-        tokens = flatten(x)
-        if self.index is not None:
-            tokens = tokens.index_select(0, self.index)
-        if self.sequences.static:
-            return with_stand_ins(tokens, self.sequences.mask.flatten())
-        return tokens
+        return self.sequences.fill_in(self.gather(x))
 
     def unpack(self, tokens: Tensor) -> Tensor:
         """(tokens, ...) to (batch, time, ...), with zeros at the padding."""
         if self._slots is not None:
-            tokens = keep(tokens.index_select(0, self._slots), self.mask.flatten())
+            tokens = keep(tokens.index_select(0, self._slots), self.real.flatten())
         elif self.index is not None:
             slots = tokens.new_zeros(self.shape[0] * self.shape[1], *tokens.shape[1:])
             tokens = slots.index_add_(0, self.index, tokens)  # Twice as fast as index_copy_.
+        elif self.outer is None:
+            tokens = self.sequences.clear(tokens)
         return torch.unflatten(tokens, 0, self.shape)
 
-    def split(self, x: Tensor) -> tuple[Tensor, ...]:
-        """Each sequence's tokens: views of `x`, unless there are holes. Not static or traced."""
-        lengths = self.sequences.tolist()
-        if self.index is not None and self.index.is_cpu and all(lengths):
-            ends = self.sequences.lengths.cumsum(0)
-            first, after = self.index[ends - self.sequences.lengths], self.index[ends - 1] + 1
-            if torch.equal(after - first, self.sequences.lengths):
-                cuts = [
-                    0,
-                    *torch.stack([first, after], 1).flatten().tolist(),
-                    math.prod(self.shape),
-                ]
-                return flatten(x).split([end - start for start, end in pairwise(cuts)])[1::2]
-        return self.pack(x).split(lengths)
-
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Layout":
-        """This layout for inputs on `device`. What the layers need to read stays on the host."""
+        """This layout for inputs on `device`. From the host it never waits."""
         moved = copy.copy(self.host or self)
-        moved._move(device, non_blocking)
+        moved._move(torch.device(device))
         return moved
 
-    def _move(self, device: torch.device | str | int, non_blocking: bool = False) -> None:
-        old, host = self.sequences, copy.copy(self)
-        self._mask = self.mask.to(device, non_blocking=non_blocking)
-        device = self._mask.device
-        if old.static:
-            self._close_up(self._mask)
-        elif device != old.device:
-            lengths, size = (old.lengths, old.size) if old.ragged else (None, None)
-            self.sequences = Sequences(old.count, old.width, device, lengths, size)
-            self.host = host if old.device.type == "cpu" else None
-            if self.index is not None:
-                self.index = self.index.to(device, non_blocking=non_blocking)
+    def _move(self, device: torch.device) -> None:
+        if device == self.device:
+            return
+        old, mask = copy.copy(self), upload(self.real, device)
+        if self.sequences.has_stand_ins:
+            return self._close_up(mask)
+        self._mask, self.sequences = mask, self.sequences.to(mask.device)
+        self.index = None if self.index is None else upload(self.index, device)
+        self.host = old if old.device.type == "cpu" else None
 
     def pin_memory(self) -> "Layout":
         """A copy in pinned memory. A DataLoader with `pin_memory=True` calls this."""
         pinned = copy.copy(self)
-        pinned._mask = self.mask.pin_memory()
+        pinned._mask = self.real.pin_memory()
         pinned.index = None if self.index is None else self.index.pin_memory()
         return pinned
+
+    def __and__(self, keep: Tensor) -> "Layout":
+        mask = self.real & check_mask(keep, name="keep")
+        check_fit(mask.shape, mask.device, self.real, "keep")
+        if not self.has_documents:
+            return Layout(mask)
+        # The ids number the documents, which loses only the empty ones.
+        owners = self.unpack(self.sequences.owners).cpu()
+        narrow = Layout(mask.cpu(), documents=owners)
+        kept, old = narrow.pack(owners), self.sequences
+        lengths = torch.zeros_like(old.lengths).index_add(0, kept, torch.ones_like(kept))
+        narrow.sequences = Ragged(lengths, narrow.sequences.size, old.width, narrow.device)
+        return narrow.to(self.device)
+
+    __rand__ = __and__
+
+    # For the layers of this package.
+
+    @property
+    def real(self) -> Tensor:
+        """`mask`, but no copy."""
+        return self.sequences.mask if self._mask is None else self._mask
+
+    def gather(self, x: Tensor) -> Tensor:
+        """`pack`, for code that never looks at the stand-ins."""
+        if x.shape[:2] != self.shape:
+            check_fit(self.shape, self.device, x, "mask")
+        return flatten(x) if self.index is None else flatten(x).index_select(0, self.index)
+
+    def split(self, x: Tensor) -> tuple[Tensor, ...]:
+        """Each sequence's tokens: views of `x`, unless there are holes. The lengths are read."""
+        lengths = self.sequences.tolist()
+        if self.index is not None and self.index.is_cpu and all(lengths):
+            first, last = (self.index[self.sequences.end(last)] for last in (False, True))
+            if torch.equal(last + 1 - first, self.sequences.lengths):
+                edges = torch.stack([first, last + 1], 1).flatten().tolist()
+                cuts = pairwise([0, *edges, math.prod(self.shape)])
+                return flatten(x).split([end - start for start, end in cuts])[1::2]
+        return self.pack(x).split(lengths)
+
+    def sum(self, x: Tensor) -> Tensor:
+        """(batch, time, dim) to (sequences, dim), in at least float32."""
+        if isinstance(self.sequences, Ragged):
+            return self.sequences.sum(flatten(x), self.index)
+        return self.sequences.sum(self.gather(x))
+
+    def max(self, x: Tensor) -> Tensor:
+        """(batch, time, dim) to (sequences, dim)."""
+        sequences = self.sequences
+        ragged = isinstance(sequences, Ragged) and is_readable(x)
+        if ragged and sequences.size * x.shape[2] > _LONG * sequences.count:
+            return torch.stack([amax(piece) for piece in self.split(x)])
+        return sequences.max(self.gather(x))
+
+    def end(self, x: Tensor, last: bool) -> Tensor:
+        """Each sequence's first or last token, without reading the others."""
+        tokens, slots = flatten(x), self.sequences.end(last)
+        if self.index is not None:  # An empty sequence needs something to point at.
+            slots = F.pad(self.index, (0, 1)).index_select(0, slots)
+        if is_traced() or len(tokens) == 0:
+            tokens = F.pad(tokens, (0, 0, 0, 1))
+        return self.sequences.unless_empty(tokens.index_select(0, slots))
 
     def packed(self) -> "Layout":
         """The layout inside a stack: one row of real tokens, for which `pack` is a view."""
         if self.index is None:
             return self
-        inner = _blank()
-        inner.shape = self.shape if self.sequences.static else (1, self.sequences.size)
+        inner = object.__new__(Layout)
+        inner.shape = self.shape if self.sequences.has_stand_ins else (1, self.sequences.size)
         inner.sequences, inner.has_documents, inner.outer = self.sequences, self.has_documents, self
         return inner
 
     def by_row(self) -> "Layout":
         """The same tokens with one sequence in each row: the batch as it was given, if it is so."""
-        if not self.has_documents:
-            return self.outer or self
-        return padded_layout(self.sequences)
+        return in_rows(self.sequences) if self.has_documents else self.outer or self
 
     def like(self, other: "Layout") -> "Layout":
         """The same tokens, packed if `other` is, and otherwise with one sequence in each row."""
@@ -186,17 +233,13 @@ class Layout:
 
     def resized(self, lengths: Tensor | None, width: int) -> "Layout":
         """The layout after a layer that gives the sequences `lengths`, or else all `width`."""
-        count = self.sequences.count
+        sequences = self.sequences
         if lengths is None:
-            return padded_layout(Sequences(count, width, self.device))
-        if not self.sequences.static and has_values(lengths) and lengths.is_cpu:
-            layout = padded_layout(
-                Sequences(count, width, self.device, lengths, int(lengths.sum()))
-            )
-        else:
-            mask = torch.arange(width, device=self.device) < self.sequences.put(lengths)[:, None]
-            layout = as_layout(mask, mask)
-        return layout.like(self)
+            return in_rows(Sequences(sequences.count, width, self.device))
+        if is_readable(lengths) and not sequences.has_stand_ins:
+            return in_rows(Ragged(lengths, int(lengths.sum()), width, self.device)).like(self)
+        mask = torch.arange(width, device=self.device) < sequences.put(lengths)[:, None]
+        return from_mask(mask, skip=mask.is_cpu and can_skip(mask)).like(self)
 
     def __repr__(self) -> str:
         documents = f", documents={self.sequences.count}" if self.has_documents else ""
@@ -206,51 +249,21 @@ class Layout:
 Mask: TypeAlias = Tensor | Layout | None
 
 
-def as_layout(mask: Mask, x: Tensor, *, name: str = "mask") -> Layout:
-    """Check `mask` against `x`, (batch, time, ...), and read it once. A `Layout` passes through.
-
-    Where reading is not free, as on a GPU, the layout keeps every slot: `pack` then gives copies of
-    a real token in place of the padding. `name` is what an error calls the mask.
-
-    >>> as_layout(torch.tensor([[1, 1, 0]]), torch.zeros(1, 3, 8)).lengths
-    tensor([2])
-    """
-    check_batch(x)
-    if isinstance(mask, Layout):
-        if mask.outer is not None and torch.compiler.is_dynamo_compiling():
-            torch._check(x.shape[1] == mask.shape[1])  # The compiler may have two names for it.
-        check_fit(mask.shape, mask.sequences.device, x, name)
-        return mask
-    if mask is None:
-        return padded_layout(Sequences(x.shape[0], x.shape[1], x.device))
-    mask, layout = check_mask(mask, x, name), _blank()
-    if can_skip(mask):
+def from_mask(mask: Tensor, skip: bool) -> Layout:
+    """The layout of a checked mask. To `skip` its padding, it must be on the host."""
+    layout = object.__new__(Layout)
+    if skip:
         layout._read(mask)
-        return layout
-    if is_eager() and hasattr(mask, "_stands_for"):
-        known, version = mask._stands_for
-        if version == mask._version:
-            return known
-    layout._close_up(mask)
+    else:
+        layout._close_up(mask)
     return layout
 
 
-def mask_for_hooks(layout: Layout) -> Tensor:
-    """The bool mask, from which `as_layout` gets back to `layout` without reading the device."""
-    if layout.sequences.static or not is_eager() or layout.device.type == "cpu":
-        return layout.mask
-    with torch.inference_mode(False):  # An inference tensor cannot tell if a hook has changed it.
-        mask: Any = layout.mask.clone()
-    mask._stands_for = layout, mask._version
-    return mask
-
-
-def padded_layout(sequences: Sequences) -> Layout:
+def in_rows(sequences: Sequences) -> Layout:
     """The layout of `sequences.to_rows`."""
-    layout = _blank()
+    layout = object.__new__(Layout)
     layout.shape, layout.sequences = (sequences.count, sequences.width), sequences
-    if sequences.ragged:
-        layout.index = sequences.owners * sequences.width + sequences.positions
+    layout.index = sequences.slots if isinstance(sequences, Ragged) else None
     return layout
 
 
@@ -266,10 +279,6 @@ def _document_lengths(ids: Tensor, rows: Tensor) -> Tensor:
     return F.pad(_true_slots(ends) + 1, (1, 0)).diff()
 
 
-def _blank() -> Layout:
-    return object.__new__(Layout)
-
-
 def _true_slots(flags: Tensor) -> Tensor:
     return _nonzero(flags) if is_traced() else flags.nonzero()[:, 0]
 
@@ -282,4 +291,4 @@ def _nonzero(flags: Tensor) -> Tensor:
 
 @_nonzero.register_fake
 def _(flags: Tensor) -> Tensor:
-    return flags.new_empty(allocate_size(torch.library.get_ctx()._shape_env), dtype=torch.long)
+    return flags.new_empty(unknown_size(), dtype=torch.long)

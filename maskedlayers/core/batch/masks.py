@@ -6,15 +6,13 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from maskedlayers.core.batch.layout import Layout, Mask, as_layout
-from maskedlayers.core.batch.sequences import keep
+from maskedlayers.core.batch import handouts
+from maskedlayers.core.batch.layout import Layout, Mask
+from maskedlayers.core.batch.reading import as_layout, layout_in_place
 from maskedlayers.core.checks import check_batch, check_mask, check_sizes, check_values, describe
-from maskedlayers.core.modes import is_readable, is_traced
+from maskedlayers.core.modes import is_traced
 
 Side = Literal["right", "left"]
-
-# From this many elements on, gathering and scattering beats torch.where on a CPU.
-_LARGE = 50_000
 
 
 def as_mask(mask: Mask, x: Tensor, *, name: str = "mask") -> Tensor:
@@ -40,16 +38,9 @@ def as_mask(mask: Mask, x: Tensor, *, name: str = "mask") -> Tensor:
 
 
 def _shares_rows(layout: Layout) -> bool:
-    if layout.outer is not None:
-        return not layout.sequences.static
     if not layout.has_documents:
         return False
-    return is_traced() or layout.sequences.count > int((layout.host or layout).mask.any(1).sum())
-
-
-def layout_of(mask: Tensor | Layout) -> Layout:
-    """`as_layout`, where there is no input to hold the mask against."""
-    return mask if isinstance(mask, Layout) else as_layout(mask := check_mask(mask), mask)
+    return is_traced() or layout.sequences.count > int((layout.host or layout).real.any(1).sum())
 
 
 def zero_padding(x: Tensor, mask: Mask) -> Tensor:
@@ -59,12 +50,8 @@ def zero_padding(x: Tensor, mask: Mask) -> Tensor:
     tensor([[1., 0.]])
     """
     check_batch(x)
-    if isinstance(mask, Tensor) and (not is_readable(mask) or x.numel() < _LARGE):
-        return keep(x, check_mask(mask, x))
-    layout = as_layout(mask, x)
-    if layout.sequences.static or (layout.index is not None and is_traced()):
-        return keep(x, layout.mask)
-    return x.clone() if layout.index is None else layout.unpack(layout.pack(x))
+    layout = layout_in_place(mask, x)
+    return x.clone() if layout.sequences.is_even else layout.unpack(layout.gather(x))
 
 
 def lengths_to_mask(
@@ -97,7 +84,7 @@ def padding_mask(lengths: Tensor, width: float, side: Side) -> Tensor:
     if side not in ("right", "left"):
         raise ValueError(f"side must be 'right' or 'left', got {side!r}")
     slots = torch.arange(width, device=lengths.device)
-    return (slots if side == "right" else slots.flip(0)) < lengths.unsqueeze(1)
+    return handouts.note((slots if side == "right" else slots.flip(0)) < lengths.unsqueeze(1))
 
 
 def token_positions(mask: Tensor | Layout) -> Tensor:
@@ -131,7 +118,7 @@ def pairwise_mask(mask: Tensor | Layout, *, causal: bool = False) -> Tensor:
     >>> pairwise_mask(torch.tensor([[1, 1, 0]]), causal=True).int().tolist()
     [[[1, 0, 0], [1, 1, 0], [0, 0, 0]]]
     """
-    real = mask.mask if isinstance(mask, Layout) else check_mask(mask)
+    real = mask.real if isinstance(mask, Layout) else check_mask(mask)
     pairs = real[:, :, None] & real[:, None, :]
     if isinstance(mask, Layout):
         owners = mask.unpack(mask.sequences.owners)

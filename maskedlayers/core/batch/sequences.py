@@ -1,145 +1,202 @@
 """A flat list of tokens, cut into sequences: all that a layer needs to know of a batch."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from maskedlayers.core.modes import is_eager, is_exported, is_traced
+from maskedlayers.core.modes import is_eager, is_exported, is_readable, is_traced, upload
 
 T = TypeVar("T")
 
 
 class Sequences:
-    """`count` sequences of at most `width` tokens, one after another in a list of `size`.
+    """`count` sequences of `width` tokens each, one after another in a list of `size`.
 
-    There are three kinds:
-
-    - *full*: every sequence has `width` tokens. Give no `lengths`.
-    - *ragged*: the list holds only real tokens. Give `lengths`, on the host, and `size`.
-    - *static*: the lengths may not be read. Each sequence has `width` slots, its real tokens first
-      and then finite stand-ins. Give `lengths` alone.
+    Two subclasses hold sequences of other lengths: `Ragged` lists only the real tokens, and
+    `Static` every slot. A layer asks any of them for rows, sums or positions in the same way.
     """
 
-    def __init__(
-        self,
-        count: int,
-        width: int,
-        device: torch.device,
-        lengths: Tensor | None = None,
-        size: int | None = None,
-    ) -> None:
-        self.count, self.width, self.device, self._lengths = count, width, device, lengths
-        self.full, self.ragged = lengths is None, size is not None
-        self.static = not self.full and not self.ragged
-        self.size = count * width if size is None else size
-        self._list: list[int] | None = None
-        self._memo: dict[Hashable, Any] = {}
+    is_even = True
+    """Whether every sequence is known to have `width` tokens."""
+    has_stand_ins = False
+    """Whether the list has entries for the padding, because the lengths may not be read."""
 
-    def remember(self, key: Hashable, make: Callable[[], T]) -> T:
-        """`make()`, worked out once for all the layers that see this batch."""
+    def __init__(self, count: int, width: int, device: torch.device) -> None:
+        self.count, self.width, self.size, self.device = count, width, count * width, device
+        self._memo: dict[Hashable, tuple[Any, Any]] = {}
+
+    def remember(self, name: Hashable, make: Callable[[], T], given: Any = None) -> T:
+        """`make()`, worked out once for all the layers that see this batch.
+
+        `given` is what else it depends on. Only the latest is kept, as a `Layout` may live long.
+        """
         if not is_eager():
             return make()
-        key = key, torch.is_inference_mode_enabled()  # Autograd refuses inference tensors.
-        if key not in self._memo:
-            self._memo[key] = make()
-        return self._memo[key]
+        key = name, torch.is_inference_mode_enabled()  # Autograd refuses inference tensors.
+        known = self._memo.get(key)
+        if known is None or known[0] != given:
+            known = self._memo[key] = given, make()
+        return known[1]
+
+    def remember_after(self, past: Tensor, name: Hashable, make: Callable[[], T]) -> T:
+        """`remember`, for what depends on the lengths of a cached `past`."""
+        return self.remember(name, make, past.tolist()) if is_readable(past) else make()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_memo": {}}
 
-    @property
-    def lengths(self) -> Tensor:
-        """(count,), on the host unless static or traced."""
-        if self._lengths is not None:
-            return self._lengths
-        device = self.device if is_traced() else "cpu"
-        return self.remember(
-            "lengths", lambda: torch.full((self.count,), self.width, device=device)
-        )
-
-    def tolist(self) -> list[int]:
-        """The lengths. Not for static sequences, nor while tracing."""
-        if self._list is None:
-            self._list = [self.width] * self.count if self.full else self.lengths.tolist()
-        return self._list
-
-    def read(self) -> "Sequences":
-        """The same sequences without stand-ins. For static ones, that waits for the device."""
-        if not self.static:
-            return self
-        lengths = self.lengths.cpu()
-        return Sequences(self.count, self.width, self.device, lengths, int(lengths.sum()))
-
-    def convert(self, tokens: Tensor, target: "Sequences") -> Tensor:
-        """`tokens`, as the same sequences of another kind list them."""
-        return tokens if target is self else target.from_rows(self.to_rows(tokens))
+    def to(self, device: torch.device) -> "Sequences":
+        return Sequences(self.count, self.width, device)
 
     def put(self, values: Tensor) -> Tensor:
         """Move values from the host to the tokens' device, without waiting for it."""
-        if values.device == self.device:
-            return values
-        return values.to(self.device, non_blocking=self.device.type != "cpu")
+        return values if values.device == self.device else upload(values, self.device)
+
+    @property
+    def lengths(self) -> Tensor:
+        """(count,), on the host wherever they may be read."""
+        device = self.device if is_traced() else "cpu"
+        return self.remember("lengths", lambda: torch.full([self.count], self.width, device=device))
+
+    @property
+    def device_lengths(self) -> Tensor:
+        """(count,), on the tokens' device."""
+        return self.remember("device_lengths", lambda: self.put(self.lengths))
+
+    def tolist(self) -> list[int]:
+        """The lengths. Not with stand-ins, nor while tracing."""
+        return [self.width] * self.count
+
+    def read(self) -> "Sequences":
+        """The same sequences without stand-ins, if need be by waiting for the device."""
+        return self
+
+    def added_to(self, past: Tensor) -> Tensor:
+        """The lengths, with `past` tokens before each sequence. On the host if both are."""
+        if self.is_even:
+            return past + self.width
+        if past.device == self.lengths.device:
+            return past + self.lengths
+        return self.put(past) + self.device_lengths
+
+    def level(self, past: Tensor) -> int | None:
+        """The length of the `past`, if all rows are known to be level both before and after."""
+        lengths = set(past.tolist()) if self.is_even and is_readable(past) else ()
+        return min(lengths) if len(lengths) == 1 else None
 
     @property
     def owners(self) -> Tensor:
         """Each token's sequence, (size,)."""
+        return self.remember("owners", self._owners)
 
-        def make() -> Tensor:
-            if self.ragged:
-                return torch.repeat_interleave(self.put(self.lengths), output_size=self.size)
-            rows = torch.arange(self.count, device=self.device)
-            return rows[:, None].expand(self.count, self.width).flatten()
-
-        return self.remember("owners", make)
+    def _owners(self) -> Tensor:
+        rows = torch.arange(self.count, device=self.device)
+        return rows[:, None].expand(self.count, self.width).flatten()
 
     @property
     def positions(self) -> Tensor:
         """Each token's place in its sequence, (size,); 0 for a stand-in."""
+        return self.remember("positions", lambda: self.clear(self._places()))
 
-        def make() -> Tensor:
-            if self.ragged:
-                starts = self.repeat(self.lengths.cumsum(0) - self.lengths)
-                return torch.arange(self.size, device=self.device) - starts
-            slots = torch.arange(self.width, device=self.device).expand(self.count, self.width)
-            return (slots if self.full else slots * self.mask).flatten()
+    def _places(self) -> Tensor:
+        return torch.arange(self.width, device=self.device).repeat(self.count)
 
-        return self.remember("positions", make)
-
-    def continued(self, past: Tensor, padding_too: bool = False) -> Tensor:
-        """`positions`, in sequences that have `past` tokens before these."""
-        if self.full and self.width == 1:  # Autograd may not save an inference tensor.
-            return self.put(past.clone() if torch.is_grad_enabled() else past)
-        if self.ragged:
-            return self.positions + self.repeat(past)
-        positions = flatten(self.put(past)[:, None] + torch.arange(self.width, device=self.device))
-        return positions if padding_too else self.clear(positions)
+    def continued(self, past: Tensor) -> Tensor:
+        """`positions`, after `past` tokens in each sequence. Stand-ins count on, too."""
+        return self.remember_after(past, "continued", lambda: self._places() + self.repeat(past))
 
     @property
     def mask(self) -> Tensor:
         """The mask of `to_rows`, (count, width)."""
-        slots, lengths = torch.arange(self.width, device=self.device), self.put(self.lengths)
-        return slots < lengths[:, None]
+        return torch.arange(self.width, device=self.device) < self.device_lengths[:, None]
 
     def repeat(self, values: Tensor) -> Tensor:
         """(count, ...) to (size, ...): each token gets the value of its sequence."""
         return self.put(values).index_select(0, self.owners)
 
     def clear(self, tokens: Tensor, fill: float = 0) -> Tensor:
-        """`tokens` with `fill` in place of the stand-ins."""
-        return keep(tokens, self.mask.flatten(), fill) if self.static else tokens
+        """`tokens` with `fill` in place of any stand-ins."""
+        return tokens
+
+    def fill_in(self, tokens: Tensor) -> Tensor:
+        """`tokens` with a harmless value in place of any stand-ins."""
+        return tokens
 
     def to_rows(self, tokens: Tensor, fill: float = 0) -> Tensor:
         """(size, ...) to (count, width, ...), padded on the right with `fill`."""
-        if self.ragged:
-            rows = tokens.new_full((self.count * self.width, *tokens.shape[1:]), fill)
-            tokens = rows.index_copy(0, self.owners * self.width + self.positions, tokens)
         return torch.unflatten(self.clear(tokens, fill), 0, (self.count, self.width))
 
     def from_rows(self, rows: Tensor) -> Tensor:
         """Undo `to_rows`."""
-        return rows[self.owners, self.positions] if self.ragged else self.clear(flatten(rows))
+        return self.clear(flatten(rows))
+
+    def convert(self, tokens: Tensor, target: "Sequences") -> Tensor:
+        """`tokens`, as `target` lists them: the same sequences, of another kind or width."""
+        if is_eager() and not self.has_stand_ins and not target.has_stand_ins:
+            return tokens
+        rows = self.to_rows(tokens)
+        return target.from_rows(
+            F.pad(rows, (0, 0) * (rows.ndim - 2) + (0, target.width - self.width))
+        )
+
+    def is_worth_cutting(self, x: Tensor) -> bool:
+        """Whether to take the sequences of `x` one by one, as their padding would cost more."""
+        return False
+
+    def sum(self, tokens: Tensor) -> Tensor:
+        """(size, dim) to (count, dim), in at least float32."""
+        return self.to_rows(tokens).sum(1, dtype=torch.promote_types(tokens.dtype, torch.float32))
+
+    def sums_of_powers(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """The `sum` of the tokens, and that of their squares."""
+        return self.sum(tokens), self.sum(tokens * tokens)
+
+    @property
+    def divisors(self) -> Tensor:
+        """What turns a `sum` into a mean, (count, 1)."""
+        return self.remember("divisors", lambda: self.put(self.lengths.clamp(min=1)[:, None]))
+
+    def max(self, tokens: Tensor) -> Tensor:
+        """(size, dim) to (count, dim), with zeros for an empty sequence."""
+        return self.unless_empty(amax(self.to_rows(tokens, -torch.inf)))
+
+    def unless_empty(self, values: Tensor) -> Tensor:
+        """(count, ...), with zeros for the empty sequences."""
+        return values if self.is_even else keep(values, self.device_lengths > 0)
+
+    def end(self, last: bool) -> Tensor:
+        """Where in the list each sequence's first or last token is. 0 for an empty sequence."""
+        firsts = self.width * torch.arange(self.count, device=self.device)
+        return (firsts + self.width - 1).clamp(min=0) if last else firsts
+
+    def affine(self, tokens: Tensor, shift: Tensor, scale: Tensor | None = None) -> Tensor:
+        """`tokens * scale + shift`, where each token meets the values of its own sequence."""
+        rows = self.to_rows(tokens)
+        return self.from_rows((rows if scale is None else rows * scale[:, None]) + shift[:, None])
+
+    def moments(self, tokens: Tensor, groups: int | None = None) -> tuple[Tensor, ...]:
+        """A rough mean, the tokens less that, their remaining mean, and their variance.
+
+        A norm magnifies the rounding of a mean, so it is taken twice. With `groups`, the features
+        of a group share their statistics.
+        """
+
+        def mean(sums: Tensor) -> Tensor:
+            means = sums / self.divisors
+            if groups is None:
+                return means
+            grouped = means.unflatten(1, (groups, -1))
+            return grouped.mean(2, keepdim=True).expand_as(grouped).flatten(1)
+
+        with torch.no_grad():
+            rough = mean(self.sum(tokens.detach()))
+        centred = self.affine(tokens, -rough)
+        rest, squares = map(mean, self.sums_of_powers(centred))
+        return rough, centred, rest, torch.addcmul(squares, rest, rest, value=-1).relu()
 
 
 def flatten(x: Tensor) -> Tensor:
@@ -154,23 +211,19 @@ def keep(x: Tensor, mask: Tensor, fill: float = 0) -> Tensor:
     return torch.where(mask[(...,) + (None,) * (x.ndim - mask.ndim)], x, x.new_full((), fill))
 
 
-def with_stand_ins(tokens: Tensor, real: Tensor) -> Tensor:
-    """A list of tokens in which the first real one has taken the place of all padding.
-
-    Zeros will not do, as code such as `x / x.norm()` is not finite there.
-    """
-    if tokens.numel() == 0:
-        return tokens
-    real = real[(...,) + (None,) * (tokens.ndim - 1)]
-    first = real.flatten().int().argmax(0, keepdim=True)
-    stand_in = torch.where(
-        real.index_select(0, first), tokens.detach().index_select(0, first), ordinary(tokens)
-    )
-    return torch.where(real, tokens, stand_in)
+def widen(x: Tensor) -> Tensor:
+    """`x` in at least float32."""
+    return x if x.element_size() >= 4 else x.float()
 
 
-def ordinary(x: Tensor) -> Tensor:
-    """Features for when there is no real token to copy: positive and not constant, or id 0."""
-    if x.ndim == 1 or not x.is_floating_point():
-        return x.new_zeros(())
-    return torch.linspace(0.25, 0.75, x.shape[-1], device=x.device).to(x.dtype)
+def amax(x: Tensor) -> Tensor:
+    # amax refuses an empty axis, whose sum is the zeros that we want.
+    return x.sum(-2) if x.shape[-2] == 0 else x.amax(-2)
+
+
+def equal_groups(keys: list) -> list[list[int]]:
+    """The indices of each distinct key."""
+    groups = defaultdict(list)
+    for i, key in enumerate(keys):
+        groups[key].append(i)
+    return list(groups.values())

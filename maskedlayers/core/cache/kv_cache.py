@@ -1,32 +1,21 @@
-"""What causal layers remember between the chunks of a sequence."""
+"""The cache as its owner sees it."""
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map, tree_map_only
 
-from maskedlayers.core.batch.layout import Layout, Mask, as_layout
-from maskedlayers.core.batch.masks import layout_of
-from maskedlayers.core.batch.sequences import Sequences
-from maskedlayers.core.cache.ledger import Step
-from maskedlayers.core.cache.states import Context, Keys, State, Summary, grown, stamp
+from maskedlayers.core.batch.layout import Layout, Mask
+from maskedlayers.core.batch.reading import layout_of
+from maskedlayers.core.cache.ledger import Ledger, Step
+from maskedlayers.core.cache.states import Past, Summary
 from maskedlayers.core.checks import check_tokens, describe
-from maskedlayers.core.modes import is_readable, is_traced
+from maskedlayers.core.modes import pytree, upload
 
 T = TypeVar("T")
-
-
-class Past(NamedTuple):
-    """One layer's part of the cache."""
-
-    lengths: Tensor
-    """The tokens that it has seen in each row. On the host, unless a mask could not be read."""
-    state: Any = None
-    turns: int = 0
-    """The chunks that it has seen."""
 
 
 class KVCache:
@@ -43,26 +32,19 @@ class KVCache:
     """
 
     def __init__(self, forget: bool = False) -> None:
-        self.forget = forget
-        self._pasts: dict[nn.Module, Past] = {}
-        self._contexts: dict[nn.Module, Context] = {}
-        self._step: Step | None = None
-        self._has_model = False
-        self._device = torch.device("cpu")
-        self._output: Layout | None = None
-        self.resized: Layout | None = None
+        self.forget, self.ledger = forget, Ledger()
 
     @property
     def lengths(self) -> Tensor:
         """The real tokens so far in each row, (batch,). Empty before the first chunk."""
-        return self._clock().to(self._device, copy=True)
+        return upload(self.ledger.lengths, self.ledger.device).clone()
 
     @property
     def output_mask(self) -> Tensor:
         """Which outputs of the last chunk are real. After a stride, that depends on the past."""
-        if self._output is None:
+        if self.ledger.output is None:
             raise ValueError("there is no last chunk: read output_mask right after a call")
-        return self._output.by_row().mask
+        return self.ledger.output.by_row().mask
 
     def positions(self, mask: Tensor | Layout) -> Tensor:
         """`token_positions` for a new chunk, counting on from each row's past.
@@ -70,27 +52,41 @@ class KVCache:
         Outside a `MaskedLayer` or a `step`, call it before any layer has seen the chunk.
         """
         layout = layout_of(mask)
-        return layout.unpack(layout.sequences.continued(self._before_this_step(layout)))
+        return layout.unpack(layout.sequences.continued(self.ledger.lengths_before(layout))).clone()
 
     def select(self, rows: Tensor | Sequence[int]) -> None:
         """Keep these rows, in this order: indices, which may repeat, or one bool for each row."""
-        batch = len(self._clock())
+        everyone = torch.arange(len(self.ledger.lengths), device="cpu")
         try:
-            index = torch.arange(batch)[rows.cpu() if isinstance(rows, Tensor) else rows,]
+            index = everyone[rows.cpu() if isinstance(rows, Tensor) else rows,]
         except IndexError as error:
-            raise ValueError(f"cannot select {rows} from the cache's {batch} rows") from error
+            raise ValueError(
+                f"cannot select {rows} from the cache's {len(everyone)} rows"
+            ) from error
         if index.ndim != 1:
             raise ValueError(f"rows must be a list or a 1-D tensor, got {describe(rows)}")
-        self._pasts = {
-            layer: Past(lengths[index], None if state is None else state.select(index), turns)
-            for layer, (lengths, state, turns) in self._pasts.items()
-        }
-        self._contexts = {layer: each.select(index) for layer, each in self._contexts.items()}
-        self._output = self.resized = None
+        uploaded = upload(index, self.ledger.device)
+        self._map(lambda each: each[index if each.is_cpu else uploaded.to(each.device)])
+        self.ledger.output = self.ledger.resized = None
+
+    def detach_(self) -> Self:
+        """Keep every state and drop its graph, so that the next backward pass stops here."""
+        self._map(Tensor.detach)
+        return self
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> None:
+        """Change every tensor. One that layers share is changed once, and stays shared."""
+        ledger = self.ledger
+        contexts = {layer: each._replace(given=None) for layer, each in ledger.contexts.items()}
+        leaves = pytree.tree_leaves(held := (ledger.pasts, contexts))
+        distinct = {id(each): each for each in leaves if isinstance(each, Tensor)}
+        changed = {key: change(each) for key, each in distinct.items()}
+        ledger.pasts, ledger.contexts = pytree.tree_map(lambda x: changed.get(id(x), x), held)
 
     def truncate(self, lengths: Tensor | Sequence[int] | int) -> None:
         """Go back to earlier lengths: one for each row, or one for all. 0 starts a row afresh."""
-        now, lengths = self._clock().cpu(), torch.as_tensor(lengths).cpu()
+        ledger = self.ledger
+        now, lengths = ledger.lengths.cpu(), torch.as_tensor(lengths).cpu()
         if lengths.shape == (0,):  # What `lengths` was before the first chunk.
             lengths = torch.zeros_like(now)
         check_tokens(lengths.reshape(1, -1), "lengths")
@@ -99,37 +95,26 @@ class KVCache:
                 f"cannot truncate rows of lengths {now.tolist()} to {lengths.tolist()}. "
                 "Give one length, or one for each row, from 0 to the present ones."
             )
-        lengths, pasts = lengths.long().expand_as(now), {}
-        for layer, (before, state, turns) in self._pasts.items():
-            before = before.cpu()  # After a stride, a layer has seen fewer tokens than the first.
-            after = torch.where(lengths == now, before, lengths.minimum(before))
-            known = ((before == now) | (lengths == now) | (lengths == 0)).all()
-            if not known or (
-                state is not None and (state := state.truncate(before, after)) is None
-            ):
-                raise ValueError(
-                    f"a {type(layer).__name__} no longer knows its state at lengths "
-                    f"{lengths.tolist()}. Truncate a row to 0 or leave it as it is; to go back to "
-                    "a point, keep a copy.copy(cache) from there."
-                )
-            pasts[layer] = Past(after, state, turns)
-        self._pasts = pasts
+        lengths = lengths.long().expand_as(now)
+        ledger.pasts = {k: _truncated(k, past, now, lengths) for k, past in ledger.pasts.items()}
         if (lengths == 0).any():  # Those rows may get another context.
-            self._contexts = {k: Context(None, c.rows, c.mask) for k, c in self._contexts.items()}
+            ledger.contexts = {
+                k: c._replace(result=None, given=None) for k, c in ledger.contexts.items()
+            }
 
     def step(self) -> AbstractContextManager[None]:
         """Mark one call of a whole model. If the `with` block raises, the cache stays as it was.
 
         Every `MaskedLayer` does this itself. A plain `nn.Module` needs it to hold several stacks.
         """
-        return Step(self, whole=True)
+        return Step(self.ledger, whole=True)
 
     def recall(self, layer: nn.Module, initial: T) -> T:
         """What `layer` last gave to `remember`, or `initial` for the rows that have no past.
 
         A state is a tensor or a tuple of tensors, each of a fixed shape with the batch first.
         """
-        past = self._pasts.get(layer)
+        past = self.ledger.pasts.get(layer)
         if past is None:
             return initial
 
@@ -139,13 +124,13 @@ class KVCache:
                     f"the state is {describe(kept)}, but the initial one {describe(start)}. A "
                     "state keeps its shape. For other rows, use a new KVCache or cache.select."
                 )
-            fresh = past.lengths.to(kept.device) == 0
+            fresh = upload(past.lengths == 0, kept.device)
             return torch.where(fresh[(...,) + (None,) * (kept.ndim - 1)], start, kept)
 
-        return tree_map(choose, initial, past.state.tensors)
+        return pytree.tree_map(choose, initial, past.state.tensors)
 
     def remember(self, layer: nn.Module, mask: Tensor | Layout, state: Any) -> None:
-        """Keep `state` as what `layer` knows after the chunk with this `mask`."""
+        """Keep a copy of `state` as what `layer` knows after the chunk with this `mask`."""
         layout = layout_of(mask)
 
         def own(tensor: Tensor) -> Tensor:
@@ -153,8 +138,8 @@ class KVCache:
                 raise ValueError(f"a state must have the batch first, got {describe(tensor)}")
             return tensor.clone()  # It may be a view of a buffer that the caller fills again.
 
-        summary = Summary(tree_map_only(Tensor, own, state))
-        self.advance(layer, layout, self.past(layer, layout), summary)
+        summary = Summary(pytree.tree_map_only(Tensor, own, state))
+        self.ledger.advance(layer, layout, self.ledger.past(layer, layout), summary)
 
     def once(
         self, layer: nn.Module, compute: Callable[[Tensor, Any], T], context: Tensor, mask: Mask
@@ -164,156 +149,46 @@ class KVCache:
         The result is a tensor or a tuple of them, each with the batch first. Another context is
         refused, except in rows that have no past. Each `layer` has one result.
         """
-        self._check_once_a_step((layer, "once"), type(layer).__name__)
-        old, now = self._contexts.get(layer), stamp(context, mask)
-        if old is not None and old.is_from(now):
-            return old.result
-        layout = as_layout(mask, context, name="context_mask")
-        rows = layout.sequences.to_rows(layout.pack(context.detach())).clone()
-        new = Context(None, rows, layout.mask.clone(), now)
-        past = self._before_this_step(layout)
-        if old is not None:
-            new = new.after(old, (past == 0) if self._pasts else None)
-        result = compute(context, mask) if new.result is None else new.result
-        self._contexts[layer] = Context(result, new.rows, new.mask, now)
-        return result
-
-    # For the layers of this package.
-
-    def in_step(self, whole: bool | None) -> bool:
-        """Whether a step is under way. If that has not said whether it is `whole`, this does."""
-        if self._step is not None and self._step.whole is None:
-            self._step.whole = whole
-        return self._step is not None
-
-    def past(self, layer: nn.Module | None, layout: Layout) -> Past:
-        """What `layer` has seen of the rows of this chunk."""
-        _refuse_documents(layout)
-        sequences = layout.sequences
-        self._check_rows(sequences.count)
-        if layer is not None and layer in self._pasts:
-            return self._pasts[layer]
-        return Past(torch.zeros_like(sequences.lengths))
-
-    def extend(
-        self, layer: nn.Module, layout: Layout, past: Past, k: Tensor, v: Tensor, window: int | None
-    ) -> Keys:
-        """Add a chunk's keys and values to the `past` of `layer`, and return them all."""
-        new, keys = layout.sequences, past.state
-        if keys is None:
-            none = new.count, 0
-            keys = Keys(k.new_zeros(*none, *k.shape[1:]), v.new_zeros(*none, *v.shape[1:]))
-        keys = keys.extend(k, v, new, past.lengths)
-        kept = keys.forget(grown(past.lengths, new), window) if self.forget and window else keys
-        self.advance(layer, layout, past, kept)
-        return keys
-
-    def advance(
-        self, layer: nn.Module, layout: Layout, past: Past, state: State | None = None
-    ) -> None:
-        """Count a chunk after the `past` of `layer`, and keep its new `state`."""
-        self._check_turn(layer, layout, past.turns + 1)
-        self._pasts[layer] = Past(grown(past.lengths, layout.sequences), state, past.turns + 1)
-        self._device, self._output = layout.sequences.device, layout
-
-    def resize(self, layout: Layout) -> None:
-        """Record an output's layout that `output_mask(mask)` cannot tell, as it needs the past."""
-        self._output = self.resized = layout
-
-    def _clock(self) -> Tensor:
-        """The first layer sees the chunks as the caller gives them."""
-        for past in self._pasts.values():
-            return past.lengths
-        rows = max((len(context.rows) for context in self._contexts.values()), default=0)
-        return torch.zeros(rows, dtype=torch.long)
-
-    def _before_this_step(self, layout: Layout) -> Tensor:
-        """The clock as it stood before any layer saw this chunk."""
-        fresh = self.past(None, layout)
-        pasts = self._pasts if self._step is None else self._step.pasts_before
-        return (next(iter(pasts.values())) if pasts else fresh).lengths
-
-    def _check_rows(self, rows: int) -> None:
-        if self._pasts and self._clock().shape[0] != rows:
-            raise ValueError(
-                f"the cache holds {len(self._clock())} rows but this batch has {rows}. "
-                "Use a new KVCache, or cache.select(rows)."
-            )
-
-    def _check_once_a_step(self, key: Any, name: str) -> None:
-        if self._step is not None:
-            if key in self._step.seen:
-                raise ValueError(
-                    f"one {name} is used twice in this model, but a cache keeps one past for each "
-                    "layer. Use two layers (they may share parameters), or no cache."
-                )
-            self._step.seen[key] = True
-
-    def _check_turn(self, layer: nn.Module, layout: Layout, turns: int) -> None:
-        """Every layer must see every chunk once, so each ends level with the first."""
-        if not is_traced() and torch._C._current_graph_task_id() != -1:
-            raise ValueError(
-                "activation checkpointing would feed this chunk to the cache a second time. "
-                "Use either checkpointing or a cache."
-            )
-        name, step, last = type(layer).__name__, self._step, self._output
-        self._check_once_a_step(layer, name)
-        leader = next(iter(self._pasts)) if self._pasts else layer
-        if leader is layer:
-            self.resized = None
-            return
-        stranger = False
-        if layer not in self._pasts:
-            other_chunk = last is None or last.sequences.width != layout.sequences.width
-            stranger = other_chunk if step is None or not step.whole else self._has_model
-        if stranger or self._pasts[leader].turns != turns:
-            raise ValueError(
-                f"this {name} has not seen the same chunks as the cache. Give each model its own "
-                "KVCache, and call each layer once per chunk. If one model holds several stacks, "
-                "call them inside `with cache.step():`. Pickle a cache together with its model."
-            )
-        if (
-            last is not None
-            and last is self.resized
-            and _disagree(last.sequences, layout.sequences)
-        ):
-            raise ValueError(
-                f"this {name}'s mask is not that of the strided layer before it. In chunks, "
-                "output_mask(mask) cannot know it: use cache.output_mask."
-            )
+        return self.ledger.once(layer, compute, context, mask)
 
     def __contains__(self, layer: nn.Module) -> bool:
-        return layer in self._pasts
+        return layer in self.ledger.pasts
 
     def __copy__(self) -> "KVCache":
         """A separate cache for the same model."""
-        twin = KVCache()
-        vars(twin).update(vars(self), _step=None)
-        twin.select(range(len(self._clock())))
+        twin = KVCache(self.forget)
+        twin.ledger = copy.copy(self.ledger)
+        twin._map(Tensor.clone)
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "KVCache":
         """The layers are keys: they are not copied, but follow a model that has just been."""
-        twin = self.__copy__()
-        twin._pasts = {memo.get(id(layer), layer): past for layer, past in twin._pasts.items()}
-        twin._contexts = {memo.get(id(key), key): each for key, each in twin._contexts.items()}
+        ledger = (twin := self.__copy__()).ledger
+        ledger.pasts = {memo.get(id(key), key): each for key, each in ledger.pasts.items()}
+        ledger.contexts = {memo.get(id(key), key): each for key, each in ledger.contexts.items()}
         return twin
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_output": None, "resized": None}
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "ledger" not in state:  # It was pickled by 0.2.0, and held these itself.
+            state["ledger"] = Ledger()
+            for name in ("pasts", "contexts", "has_model", "device"):
+                setattr(state["ledger"], name, state.pop(f"_{name}"))
+        vars(self).update(state)
 
     def __repr__(self) -> str:
         return f"KVCache(lengths={self.lengths.tolist()})"
 
 
-def _disagree(one: Sequences, other: Sequences) -> bool:
-    comparable = is_readable(one.lengths) and is_readable(other.lengths)
-    return comparable and one.width == other.width and not torch.equal(one.lengths, other.lengths)
-
-
-def _refuse_documents(layout: Layout) -> None:
-    if layout.has_documents:
+def _truncated(layer: nn.Module, past: Past, now: Tensor, wanted: Tensor) -> Past:
+    """A layer's past, when the cache's lengths go back from `now` to `wanted`."""
+    before = past.lengths.cpu()  # After a stride, a layer has seen fewer tokens than the first.
+    after = torch.where(wanted == now, before, wanted.minimum(before))
+    in_step = ((before == now) | (wanted == now) | (wanted == 0)).all()
+    state = past.state and past.state.truncate(before, after)
+    if not in_step or (state is None and past.state is not None):
         raise ValueError(
-            "a cache continues one sequence in each row, so it cannot take documents. "
-            "Give each sequence its own row, with pad_batch."
+            f"a {type(layer).__name__} no longer knows its state at lengths {wanted.tolist()}. "
+            "Truncate a row to 0 or leave it as it is; to go back to a point, keep a "
+            "copy.copy(cache) from there."
         )
+    return Past(after, state, past.turns)

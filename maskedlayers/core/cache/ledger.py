@@ -1,58 +1,197 @@
-"""Making a call with a cache all or nothing."""
+"""The cache as our layers see it: who has seen which chunks, and how a failed call is undone."""
 
-from __future__ import annotations
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from typing import TYPE_CHECKING
+import torch
+from torch import Tensor, nn
 
-from maskedlayers.core.cache.states import Keys
+from maskedlayers.core.batch.layout import Layout, Mask
+from maskedlayers.core.batch.reading import as_layout_now
+from maskedlayers.core.cache.contexts import Context, copy_of, stamp
+from maskedlayers.core.cache.states import Keys, Past, Summary
+from maskedlayers.core.modes import is_in_backward, is_readable
 
-if TYPE_CHECKING:
-    from maskedlayers.core.cache.kv_cache import KVCache
+T = TypeVar("T")
+
+
+class Ledger:
+    """Each layer's past. Every layer must see every chunk once, and so keep up with the first."""
+
+    def __init__(self) -> None:
+        self.pasts: dict[nn.Module, Past] = {}
+        self.contexts: dict[nn.Module, Context] = {}
+        self.device = torch.device("cpu")
+        # Whether a whole model has been through, so that any layer that comes later is a stranger.
+        self.has_model = False
+        self.step: Step | None = None
+        # The layout of the last chunk's output, and the same if a stride made it hang on the past.
+        self.output: Layout | None = None
+        self.resized: Layout | None = None
+
+    @property
+    def lengths(self) -> Tensor:
+        """Those of the first layer, which sees the chunks as the caller gives them."""
+        for past in self.pasts.values():
+            return past.lengths
+        rows = max((len(context.rows) for context in self.contexts.values()), default=0)
+        return torch.zeros(rows, dtype=torch.long, device="cpu")
+
+    def lengths_before(self, layout: Layout) -> Tensor:
+        """`lengths` as they stood before any layer saw this chunk."""
+        fresh = self.past(None, layout)
+        pasts = self.pasts if self.step is None else self.step.undo.pasts
+        return (next(iter(pasts.values())) if pasts else fresh).lengths
+
+    def past(self, layer: nn.Module | None, layout: Layout) -> Past:
+        """What `layer` has seen of the rows of this chunk."""
+        if layout.has_documents:
+            raise ValueError(
+                "a cache continues one sequence in each row, so it cannot take documents. "
+                "Give each sequence its own row, with pad_batch."
+            )
+        if self.pasts and self.lengths.shape[0] != layout.sequences.count:
+            raise ValueError(
+                f"the cache holds {len(self.lengths)} rows but this batch has "
+                f"{layout.sequences.count}. Use a new KVCache, or cache.select(rows)."
+            )
+        if layer is not None and layer in self.pasts:
+            return self.pasts[layer]
+        return Past(torch.zeros_like(layout.sequences.lengths))
+
+    def advance(
+        self, layer: nn.Module, layout: Layout, past: Past, state: Keys | Summary | None = None
+    ) -> None:
+        """Count a chunk after the `past` of `layer`, and keep its new `state`."""
+        if is_in_backward():
+            raise ValueError(
+                "activation checkpointing would feed this chunk to the cache a second time. "
+                "Use either checkpointing or a cache."
+            )
+        self._check_once_a_step(layer, layer)
+        first = next(iter(self.pasts)) if self.pasts else layer
+        if layer is first:
+            self.resized = None
+        else:
+            self._check_follows(layer, layout, past, self.pasts[first])
+        self.pasts[layer] = Past(layout.sequences.added_to(past.lengths), state, past.turns + 1)
+        self.device, self.output = layout.device, layout
+
+    def resize(self, layout: Layout) -> None:
+        """Record an output's layout that `output_mask(mask)` cannot tell, as it needs the past."""
+        self.output = self.resized = layout
+
+    def once(
+        self, layer: nn.Module, compute: Callable[[Tensor, Any], T], context: Tensor, mask: Mask
+    ) -> T:
+        """See `KVCache.once`."""
+        self._check_once_a_step((layer, "once"), layer)
+        old, given = self.contexts.get(layer), stamp(context, mask)
+        if old is not None and old.is_from(given):
+            return old.result
+        new, reusable = self._compare(old, context, mask)
+        result = old.result if old is not None and reusable else compute(context, mask)
+        self.contexts[layer] = Context(result, new.rows, new.mask, given)
+        return result
+
+    def _compare(self, old: Context | None, context: Tensor, mask: Mask) -> tuple[Context, bool]:
+        """Once a step for all the layers that read one context, as it waits for the device."""
+        question = context, mask, None if old is None else old.rows
+        asked = [] if self.step is None else self.step.comparisons
+        for earlier, answer in asked:
+            if all(one is other for one, other in zip(earlier, question, strict=True)):
+                return answer
+        layout = as_layout_now(mask, context, "context_mask")
+        new, fresh = copy_of(context, layout), self.lengths_before(layout) == 0
+        answer = (new, False) if old is None else old.followed_by(new, fresh & bool(self.pasts))
+        asked.append((question, answer))
+        return answer
+
+    def _check_once_a_step(self, key: Any, layer: nn.Module) -> None:
+        if self.step is not None:
+            if key in self.step.seen:
+                raise ValueError(
+                    f"one {type(layer).__name__} is used twice in this model, but a cache keeps "
+                    "one past for each. Use two layers (they may share parameters), or no cache."
+                )
+            self.step.seen[key] = True
+
+    def _check_follows(self, layer: nn.Module, layout: Layout, past: Past, first: Past) -> None:
+        """Refuse a layer that is not given the chunk that the layers before it have just seen."""
+        if first.turns != past.turns + 1 or (past.turns == 0 and self._is_another_model(layout)):
+            raise ValueError(
+                f"this {type(layer).__name__} has not seen the same chunks as the cache. Give each "
+                "model its own KVCache, and call each layer once per chunk. If one model holds "
+                "several stacks, call them inside `with cache.step():`. Pickle a cache together "
+                "with its model."
+            )
+        if self.output is not None and self.output is self.resized and _differ(self.output, layout):
+            raise ValueError(
+                f"this {type(layer).__name__}'s mask is not that of the strided layer before it. "
+                "In chunks, output_mask(mask) cannot know it: use cache.output_mask."
+            )
+
+    def _is_another_model(self, layout: Layout) -> bool:
+        """Whether a layer that is new to the cache cannot belong with those that it knows."""
+        if self.step is not None and self.step.whole:
+            return self.has_model
+        return self.output is None or self.output.sequences.width != layout.sequences.width
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "step": None, "output": None, "resized": None}
+
+
+def _differ(first: Layout, second: Layout) -> bool:
+    one, other = first.sequences, second.sequences
+    comparable = is_readable(one.lengths) and is_readable(other.lengths)
+    return comparable and one.width == other.width and not torch.equal(one.lengths, other.lengths)
 
 
 class Undo:
-    """Puts the cache back as it was, if the `with` block raises."""
+    """Calling it puts the ledger back as it was when this was made."""
 
-    def __init__(self, cache: KVCache) -> None:
-        self.cache = cache
-        self.before = dict(cache._pasts), dict(cache._contexts), cache._has_model, cache._output
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger, self.pasts, self.contexts = ledger, dict(ledger.pasts), dict(ledger.contexts)
+        self.rest = ledger.has_model, ledger.step, ledger.output, ledger.resized
 
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if error is None:
-            return
-        cache, now = self.cache, self.cache._pasts
-        cache._pasts, cache._contexts, cache._has_model, cache._output = self.before
-        for layer, past in cache._pasts.items():
-            if isinstance(past.state, Keys) and now[layer] is not past:
-                # The failed call has written to the spare room, perhaps NaN.
-                lengths = past.lengths.cpu()
-                cache._pasts[layer] = past._replace(state=past.state.truncate(lengths, lengths))
+    def __call__(self) -> None:
+        ledger = self.ledger
+        ledger.has_model, ledger.step, ledger.output, ledger.resized = self.rest
+        ledger.pasts, ledger.contexts = dict(self.pasts), dict(self.contexts)
+        for layer, (lengths, state, turns) in self.pasts.items():
+            if isinstance(state, Keys) and state.keys.shape[1] > state.slots:
+                # The failed call may have written to the spare room, perhaps NaN.
+                ledger.pasts[layer] = Past(
+                    lengths, state.cut(state.forgotten, lengths, state.slots), turns
+                )
 
 
 class Step:
-    """One call of a layer or a model. Steps nest, and the outermost one counts.
+    """One call of a layer or a model, which is all or nothing. Of nested steps, the outer counts.
 
     A step is `whole` if no further layers follow it with the same chunk. None leaves that to the
     first step inside.
     """
 
-    def __init__(self, cache: KVCache, whole: bool | None) -> None:
-        self.cache, self.whole = cache, whole
+    def __init__(self, ledger: Ledger, whole: bool | None) -> None:
+        self.ledger, self.whole, self.undo = ledger, whole, Undo(ledger)
         self.seen: dict[object, bool] = {}
-        self.undo = Undo(cache) if cache._step is None else None
-        self.pasts_before = {} if self.undo is None else self.undo.before[0]
+        self.comparisons: list[tuple[tuple, tuple[Context, bool]]] = []
+
+    def join(self, whole: bool | None) -> None:
+        """Take in a step that starts inside this one."""
+        if self.whole is None:
+            self.whole = whole
 
     def __enter__(self) -> None:
-        if not self.cache.in_step(self.whole):
-            self.cache._step = self
+        if self.ledger.step is None:
+            self.ledger.step = self
+        else:
+            self.ledger.step.join(self.whole)
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if self.undo is not None:
-            self.cache._step = None
-            self.cache._has_model = self.cache._has_model or (
-                self.whole is True and len(self.seen) > 0
-            )
-            self.undo.__exit__(error)
+        if self.ledger.step is self and error is not None:
+            self.undo()
+        elif self.ledger.step is self:
+            self.ledger.has_model = self.ledger.has_model or (bool(self.whole) and bool(self.seen))
+            self.ledger.step = None

@@ -1,39 +1,13 @@
 """What one layer remembers. A state never changes, so undoing a call only puts the old one back."""
 
-import operator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from maskedlayers.core.batch.sequences import Sequences, keep
-from maskedlayers.core.checks import check_values
-from maskedlayers.core.modes import has_values, is_eager, is_readable, is_traced
-
-Stamp = tuple[Tensor, Any, int, bool] | None
-
-
-class State(Protocol):
-    def select(self, rows: Tensor) -> "State":
-        """A copy with these rows."""
-
-    def truncate(self, before: Tensor, after: Tensor) -> "State | None":
-        """The state at shorter lengths, or None if it no longer knows them."""
-
-
-def grown(lengths: Tensor, chunk: Sequences) -> Tensor:
-    """`lengths` after a chunk. They stay on the host if both are there."""
-    if chunk.full:
-        return lengths + chunk.width
-    if lengths.device == chunk.lengths.device:
-        return lengths + chunk.lengths
-    return chunk.put(lengths) + chunk.put(chunk.lengths)
-
-
-def select_rows(tensors: Any, rows: Tensor) -> Any:
-    return tree_map_only(Tensor, lambda tensor: tensor[rows.to(tensor.device)], tensors)
+from maskedlayers.core.modes import is_eager, is_readable, upload
 
 
 class Summary(NamedTuple):
@@ -41,10 +15,8 @@ class Summary(NamedTuple):
 
     tensors: Any
 
-    def select(self, rows: Tensor) -> "Summary":
-        return Summary(select_rows(self.tensors, rows))
-
     def truncate(self, before: Tensor, after: Tensor) -> "Summary | None":
+        """The state at shorter lengths, or None if it no longer knows them."""
         return self if ((after == before) | (after == 0)).all() else None
 
 
@@ -60,117 +32,81 @@ class Keys(NamedTuple):
     """How many of each row's first tokens are gone, since a window no longer sees them."""
     window: int = 1
 
-    def extend(self, k: Tensor, v: Tensor, new: Sequences, past: Tensor) -> "Keys":
+    @staticmethod
+    def empty(rows: int, k: Tensor, v: Tensor) -> "Keys":
+        return Keys(k.new_zeros(rows, 0, *k.shape[1:]), v.new_zeros(rows, 0, *v.shape[1:]))
+
+    def extend(self, k: Tensor, v: Tensor, chunk: Sequences, past: Tensor) -> "Keys":
         """Add a chunk, (tokens, heads, head_dim), to rows that have seen `past` tokens."""
-        held = past if self.forgotten is None else past - self.forgotten.to(past.device)
-        level = None  # The one length of all rows, if they have one.
-        if new.static or not is_readable(held):
-            slots = self.slots + new.width
+        held = self._held(past)
+        if is_readable(held) and not chunk.has_stand_ins:
+            slots = max(map(sum, zip(held.tolist(), chunk.tolist(), strict=True)), default=0)
         else:
-            lengths = held.tolist()
-            slots = max(map(operator.add, lengths, new.tolist()), default=0)
-            level = lengths[0] if new.full and len(set(lengths)) == 1 else None
+            slots = self.slots + chunk.width
 
-        keys, values = self._with_room(slots)
-        if level is not None:
-            keys[:, level:slots], values[:, level:slots] = new.to_rows(k), new.to_rows(v)
+        keys, values = (
+            _with_room(self.keys, slots, k.dtype),
+            _with_room(self.values, slots, v.dtype),
+        )
+        if (level := chunk.level(held)) is not None:
+            keys[:, level:slots], values[:, level:slots] = chunk.to_rows(k), chunk.to_rows(v)
         else:
-            places = new.owners, new.continued(held, padding_too=True)
-            keys.index_put_(places, new.clear(k).to(keys.dtype))
-            values.index_put_(places, new.clear(v).to(values.dtype))
+            places = chunk.owners, chunk.continued(held)
+            keys.index_put_(places, chunk.clear(k))
+            values.index_put_(places, chunk.clear(v))
         return Keys(keys, values, slots, self.forgotten, self.window)
-
-    def _with_room(self, slots: int) -> tuple[Tensor, Tensor]:
-        """The stores if they may be written to and have more than `slots`, or else copies."""
-        room, wanted = self.keys.shape[1], slots
-        # A store that autograd may have saved has no spare room, so it is never written to.
-        if not torch.is_grad_enabled() and is_eager():
-            writable = torch.is_inference_mode_enabled() or not self.keys.is_inference()
-            if slots < room and writable:
-                return self.keys, self.values
-            wanted += slots // 2 + 16
-        sides = 0, 0, 0, 0, 0, wanted - room
-        return F.pad(self.keys, sides), F.pad(self.values, sides)
 
     def forget(self, lengths: Tensor, window: int) -> "Keys":
         """Drop what later queries cannot see, once that is most of it."""
         if self.slots < 2 * window + 16:
             return self
-        first = (lengths - window + 1).clamp(min=0)
-        return Keys(*self[:4], window)._cut(first, lengths, window - 1)
-
-    def select(self, rows: Tensor) -> "Keys":
-        return select_rows(self, rows)
+        return Keys(*self[:4], window).cut((lengths - window + 1).clamp(min=0), lengths, window - 1)
 
     def truncate(self, before: Tensor, after: Tensor) -> "Keys | None":
+        """The state at shorter lengths, or None if it no longer knows them."""
         if self.forgotten is None:
-            return self._cut(None, after, max(after.tolist(), default=0))
+            return self.cut(None, after, max(after.tolist(), default=0))
         first = self.forgotten.to(after.device) * (after > 0)
         if ((first > 0) & (after - first < self.window - 1)).any():
             return None
-        return self._cut(first, after, max((after - first).tolist(), default=0))
+        return self.cut(first, after, max((after - first).tolist(), default=0))
 
-    def _cut(self, first: Tensor | None, end: Tensor, slots: int) -> "Keys":
+    def cut(self, first: Tensor | None, end: Tensor, slots: int) -> "Keys":
         """A copy that holds each row's positions from `first` to `end`, in `slots`."""
-        device, held = self.keys.device, end if first is None else end - first
-        places = torch.arange(slots, device=device).expand(len(held), slots)
-        real = places < held.to(device)[:, None]
-        if first is not None:
-            gone = 0 if self.forgotten is None else self.forgotten.to(first.device)
-            places = (places + (first - gone).to(device)[:, None]) * real
-        rows = torch.arange(len(held), device=device)[:, None]
+        start = torch.zeros_like(end) if first is None else upload(first, end.device)
+        device = self.keys.device
+        places = torch.arange(slots, device=device)
+        real = places < upload(end - start, device)[:, None]
+        places = (places + upload(self._held(start), device)[:, None]) * real
+        rows = torch.arange(len(end), device=device)[:, None]
         keys, values = (keep(store[rows, places], real) for store in (self.keys, self.values))
         return Keys(keys, values, slots, first, self.window)
 
-
-class Context(NamedTuple):
-    """What was computed from a context, and a copy of that context to recognise it by."""
-
-    result: Any
-    """Batch-first tensors."""
-    rows: Tensor
-    """The context's real tokens, padded on the right with zeros."""
-    mask: Tensor
-    given: Stamp = None
-
-    def select(self, rows: Tensor) -> "Context":
-        return Context(*select_rows((self.result, self.rows, self.mask), rows))
-
-    def is_from(self, given: Stamp) -> bool:
-        if given is None or self.given is None:
-            return False
-        return (
-            given[0] is self.given[0] and given[1] is self.given[1] and given[2:] == self.given[2:]
-        )
-
-    def after(self, old: "Context", fresh: Tensor | None) -> "Context":
-        """This context, with the `old` result if that still holds. Only `fresh` rows may differ."""
-        width = min(self.rows.shape[1], old.rows.shape[1])
-        was, now = old.rows[:, :width].flatten(1), self.rows[:, :width].flatten(1)
-        same = was == now
-        if now.is_floating_point():  # Encoding it again, in another batch, rounds differently.
-            size = was.abs() + was.abs().mean(1, keepdim=True)
-            same = ~((was - now).abs() > torch.finfo(now.dtype).eps ** 0.5 * size)
-        lengths = self.mask.sum(1)
-        same = same.all(1) & (lengths == old.mask.sum(1))
-        message = (
-            "this context is not the one that the cache's past attended to. Use a new KVCache, or "
-            "truncate the rows that change to 0. After cache.select(rows), pass context[rows]."
-        )
-        same_shape = self.rows.shape == old.rows.shape and self.mask.shape == old.mask.shape
-        reusable = same_shape and old.result is not None and not torch.is_grad_enabled()
-        if reusable and has_values(now):
-            reusable = torch.equal(self.mask, old.mask) and torch.equal(self.rows, old.rows)
-        elif reusable:  # A graph cannot branch on values, so it allows no change at all.
-            same, fresh = same & (self.mask == old.mask).all(1), None
-        valid = same if fresh is None else same | fresh.to(same.device)
-        mask = self.mask & (check_values(lengths, valid, message) >= 0)[:, None]  # Keeps the check.
-        return Context(old.result if reusable else None, self.rows, mask, self.given)
+    def _held(self, lengths: Tensor) -> Tensor:
+        """How many of each row's first `lengths` tokens are still here."""
+        if self.forgotten is None:
+            return lengths
+        return lengths - upload(self.forgotten, lengths.device)
 
 
-def stamp(context: Tensor, mask: Any) -> Stamp:
-    """Enough to tell later that nothing has changed, or None where torch keeps no version."""
-    tensors = [each for each in (context, mask) if isinstance(each, Tensor)]
-    if is_traced() or any(each.is_inference() for each in tensors):
-        return None
-    return context, mask, sum(each._version for each in tensors), torch.is_grad_enabled()
+def _with_room(store: Tensor, slots: int, dtype: torch.dtype) -> Tensor:
+    """`store` if it has more than `slots` and may be written to, or else a copy."""
+    room, wanted = store.shape[1], slots
+    # A store that autograd may have saved has no spare room, so it is never written to.
+    if not torch.is_grad_enabled() and is_eager():
+        writable = torch.is_inference_mode_enabled() or not store.is_inference()
+        if slots < room and writable and store.dtype == dtype:
+            return store
+        wanted += slots // 2 + 16
+    return F.pad(store.to(dtype), (0, 0, 0, 0, 0, wanted - room))
+
+
+class Past(NamedTuple):
+    """One layer's part of the cache."""
+
+    lengths: Tensor
+    """The tokens that it has seen in each row. On the host, unless a mask could not be read."""
+    state: Any = None
+    """`Keys`, a `Summary`, or None."""
+    turns: int = 0
+    """The chunks that it has seen."""

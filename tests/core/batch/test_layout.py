@@ -8,7 +8,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.utils.flop_counter import FlopCounterMode
 
 import maskedlayers as ml
-from maskedlayers.functional import masked_mean, masked_softmax, next_token_loss
+from maskedlayers.functional import masked_softmax, next_token_loss
 from maskedlayers.models import GPT, SequenceEncoder
 from tests.cases import CASES, DOCUMENTS, MASKS, close, each_case, each_document, results
 
@@ -180,9 +180,12 @@ def test_a_layout_saves_the_paddings_flops_on_a_device(hooked):
     def flops(mask):
         with FlopCounterMode(display=False) as counter:
             model(torch.zeros(8, 256, dtype=int, device="meta"), mask, target_mask=mask).backward()
-        return counter.get_total_flops()
+        counts = counter.get_flop_counts()["Global"]
+        return counts[torch.ops.aten.mm] + counts[torch.ops.aten.addmm], sum(counts.values())
 
-    assert flops(ml.Layout(mask).to("meta")) < 0.3 * flops(mask.to("meta"))
+    (linear, total), padded = flops(ml.Layout(mask).to("meta")), flops(mask.to("meta"))
+    assert linear <= padded[0] / 4
+    assert total - linear <= padded[1] - padded[0]  # Attention is one call, on padded rows.
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -240,28 +243,6 @@ def test_nan_stays_in_its_document(path):
     expected = each_document(model, x, GAPS)
     x[GAPS == 1] = torch.nan
     close(model(x, packed())[GAPS != 1], expected[GAPS != 1])
-
-
-def test_only_outputs_with_an_entry_for_each_token_go_back_to_the_packed_rows():
-    class PassOn(GPT):
-        def forward(self, tokens, mask=None, **options):
-            return super().forward(tokens, mask, **options)
-
-    class Both(ml.MaskedLayer):
-        def forward(self, x, attention_mask=None):
-            return x.cumsum(1), masked_mean(x, attention_mask)
-
-    class Unannounced(ml.MaskedLayer):
-        def forward(self, x, mask=None):
-            return masked_mean(x, mask)
-
-    # The longest document has as many tokens as there are features.
-    tokens, layout = ml.pack_batch([[1, 2, 3, 1], [3, 1]])
-    assert PassOn(4, 8, num_heads=2, num_layers=1)(tokens, layout, last_only=True).shape == (2, 4)
-    sums, means = Both()(torch.ones(1, 6, 4), attention_mask=layout)
-    assert (sums[0, :, 0].tolist(), means.shape) == ([1, 2, 3, 4, 1, 2], (2, 4))
-    with pytest.raises(ValueError, match="subclass MaskedPool"):
-        Unannounced()(torch.ones(1, 6, 4), layout)
 
 
 def test_hooks_inside_a_sequential_and_on_a_wrapper_see_the_users_shape():

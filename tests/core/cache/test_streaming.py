@@ -41,7 +41,7 @@ def offline(model, x, mask):
 
 
 def held(cache):
-    states = [past.state for past in cache._pasts.values()]
+    states = [past.state for past in cache.ledger.pasts.values()]
     return sum(leaf.numel() for leaf in tree_leaves(states) if isinstance(leaf, torch.Tensor))
 
 

@@ -1,0 +1,211 @@
+"""One call of a stack or a block. The packed row that it makes is seen only by our own layers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from maskedlayers.calling import rules
+from maskedlayers.calling.base import MaskedLayer, inputs_of_parts
+from maskedlayers.calling.parts import check_layer, is_per_token, is_watched, unwrap
+from maskedlayers.core.batch.layout import Layout, Mask, repack
+from maskedlayers.core.batch.reading import as_layout
+from maskedlayers.core.batch.static import with_stand_ins
+from maskedlayers.core.cache.kv_cache import KVCache
+from maskedlayers.core.checks import check_features, check_values
+from maskedlayers.core.linear import apply_linear
+from maskedlayers.core.modes import is_hooked
+
+_KEEP_THE_SHAPE = "Keep the width and the length: use stride 1 and 'same' or 'causal' padding."
+
+
+class Call:
+    """Holds the layouts, the cache and the other inputs, and runs the parts of its `owner`."""
+
+    def __init__(
+        self, owner: MaskedLayer, x: Tensor, mask: Mask, cache: KVCache | None, inputs: dict
+    ) -> None:
+        self.owner, self.cache, self.given = owner, cache, as_layout(mask, x)
+        self.layout = self.given.packed()
+        self.inputs = self._checked(inputs) if inputs else inputs
+
+    def pack(self, x: Tensor) -> Tensor:
+        return repack(x, self.given, self.layout)
+
+    def unpack(self, x: Tensor) -> Tensor:
+        return repack(x, self.layout, self.given)
+
+    def __call__(self, x: Tensor, *parts: nn.Module) -> Tensor:
+        """A branch: the `parts` in turn on a packed `x`, with the result lined up with `x`."""
+        out, after = self._chain(x, parts, may_end=False)
+        if after is None:
+            raise TypeError(f"a pool ends the time axis: put it after {type(self.owner).__name__}")
+        if after is not self.layout:
+            out = self._lined_up(out, after)
+        if out.shape[2:] != x.shape[2:]:  # It might broadcast.
+            raise ValueError(
+                f"cannot add tokens of shape {tuple(out.shape[2:])} to tokens of shape "
+                f"{tuple(x.shape[2:])}: a branch must keep the shape. {_KEEP_THE_SHAPE}"
+            )
+        return out
+
+    def through(self, x: Tensor, *parts: nn.Module) -> Tensor:
+        """A whole stack: from the caller's `x` to what the caller gets."""
+        out, after = self._chain(x := self.pack(x), parts, may_end=True)
+        if after is None:
+            return out
+        if after is self.layout:
+            return self.unpack(x.clone() if out is x else out)
+        if self.cache is not None:
+            self.cache.ledger.resize(after)
+        return repack(out, after, after.like(self.given))
+
+    def _chain(
+        self, x: Tensor, parts: Sequence[nn.Module], may_end: bool
+    ) -> tuple[Tensor, Layout | None]:
+        """The output and its layout. Once time has ended there is none."""
+        layout: Layout | None = self.layout
+        for i, part in enumerate(parts):
+            layer = unwrap(part)
+            try:
+                if layout is None:
+                    x = part(x, **self._inputs_for(layer, None))
+                elif isinstance(layer, MaskedLayer):
+                    x, layout = self._run(part, layer, x, layout, may_end and i + 1 == len(parts))
+                else:
+                    x = _run_per_token(part, x, layout)
+            except (ValueError, RuntimeError) as error:
+                self._explain(error, part, layout)
+                raise
+        return x, layout
+
+    def _run(
+        self, part: nn.Module, layer: MaskedLayer, x: Tensor, layout: Layout, may_end: bool
+    ) -> tuple[Tensor, Layout | None]:
+        """`part` is `layer`, or a wrapper around it."""
+        packs = layer._home.startswith("maskedlayers.layers.") and layer._knows_layouts()
+        given = layout
+        if layout.outer is not None and not (packs and _may_see_packed_row(part, layer, layout)):
+            given = layout.outer
+        x, keywords = repack(x, layout, given), self._inputs_for(layer, layout)
+        if self.cache is not None:
+            _check_takes_cache(layer)
+            keywords["cache"], self.cache.ledger.resized = self.cache, None
+        by_name = "mask" in layer._names[2:]
+        out = part(x, mask=given, **keywords) if by_name else part(x, given, **keywords)
+
+        # Any other tensor, such as a loss, is a result that the stack hands on as it is.
+        per_token = (
+            rules.is_sequences(out) or not isinstance(out, Tensor) or (packs and out.ndim > 1)
+        )
+        if layer.ends_time or (may_end and not per_token):
+            return out, None
+        after = self._layout_after(layer, given)
+        if after.outer is None:
+            rules.check_output(layer, out, after, per_token)
+        packed = layout if after is given else as_layout(after, out).packed()
+        return repack(out, after, packed), packed
+
+    def _layout_after(self, layer: MaskedLayer, before: Layout) -> Layout:
+        after = layer.output_mask(before)
+        if after is not before and self.cache is not None:
+            if (resized := self.cache.ledger.resized) is not None:
+                after = resized.like(before)
+            self.cache.ledger.resize(after)
+        return after
+
+    def _lined_up(self, branch: Tensor, after: Layout) -> Tensor:
+        """A branch whose tokens have moved, back in their slots."""
+        was, now = self.layout.sequences, after.sequences
+        changes = now.added_to(-was.lengths)
+        message = f"cannot add a branch that changes a sequence's length. {_KEEP_THE_SHAPE}"
+        zero = check_values(changes, changes == 0, message).sum()  # Using it keeps it in a graph.
+        return self.layout.unpack(now.convert(after.pack(branch), was)) + zero.to(branch.dtype)
+
+    def _checked(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """The inputs, once it is known that some part takes each."""
+        inputs = {k: v for k, v in inputs.items() if v is not None or k not in rules.CONTEXT}
+        declared, owner = inputs_of_parts(self.owner), type(self.owner).__name__
+        if "context_mask" in inputs and "context" not in inputs:
+            raise TypeError("context_mask was given without a context. Pass context= too.")
+        if "context" in inputs and "context" not in declared:
+            raise TypeError(
+                f"nothing in this {owner} reads a context. Leave it out, or build the decoder's "
+                "blocks with cross_attention=CrossAttention(...)."
+            )
+        if unknown := [name for name in inputs if name not in declared]:
+            raise TypeError(
+                f"nothing in this {owner} takes {unknown[0]}=. Its parts take {list(declared)}. A "
+                "layer names its further inputs in per_token or per_sequence."
+            )
+        rules.check_inputs(inputs, declared, self.given.outer or self.given)
+        if "context_mask" in inputs and self.cache is None:  # A cache looks at it only once.
+            mask, context = inputs["context_mask"], inputs["context"]
+            inputs["context_mask"] = as_layout(mask, context, name="context_mask")
+        return inputs
+
+    def _inputs_for(self, layer: nn.Module, layout: Layout | None) -> dict[str, Any]:
+        if not self.inputs or not isinstance(layer, MaskedLayer):
+            return {}
+        declared = layer._inputs()
+        own = {name: value for name, value in self.inputs.items() if name in declared}
+        for name, value in own.items():
+            if declared[name] == "per_token" and value is not None and layout is not self.layout:
+                raise ValueError(
+                    f"{name} is laid out as the input was, but {type(layer).__name__} stands after "
+                    "a layer that moved the tokens. Put it before that layer, or end the stack "
+                    f"there and give the next one {name} for the new tokens."
+                )
+        return own
+
+    def _explain(self, error: Exception, part: nn.Module, layout: Layout | None) -> None:
+        """Name the part in its error, and show the user's batch in place of the packed row."""
+        if len(error.args) != 1 or not isinstance(message := error.args[0], str):
+            return
+        if layout is not None and layout.outer is not None:
+            ours, theirs = ("{}, {}, ".format(*each.shape) for each in (layout, layout.outer))
+            message = message.replace(f"({ours}", f"({theirs}").replace(f"[{ours}", f"[{theirs}")
+        name = next((key for key, each in self.owner.named_children() if each is part), "")
+        kinds = type(unwrap(part)).__name__, type(self.owner).__name__
+        error.args = (message + "\nIn part '{}', the {} of this {}.".format(name, *kinds),)
+
+
+def _may_see_packed_row(part: nn.Module, layer: MaskedLayer, layout: Layout) -> bool:
+    """Whether nobody else would see what one of our layers is given."""
+    if is_hooked(layer):
+        return False
+    if part is layer and layer._compiled_call_impl is None:
+        return True
+    # A wrapper may have hooks too, and a graph may pack a new length in another way than we.
+    return (
+        not (part._forward_hooks or part._forward_pre_hooks) and layer.output_mask(layout) is layout
+    )
+
+
+def _check_takes_cache(layer: MaskedLayer) -> None:
+    if not layer.takes_cache:
+        raise TypeError(
+            f"{type(layer).__name__} takes no cache: fed in chunks, it would give a wrong answer. "
+            "Run whole sequences without one. A layer of your own needs a `cache=None` parameter, "
+            "and must keep what it needs of the past with cache.remember."
+        )
+
+
+def _run_per_token(module: nn.Module, x: Tensor, layout: Layout) -> Tensor:
+    """Run one of torch's own modules, which takes no mask."""
+    if not is_per_token(module):  # Tools swap layers without passing any other check.
+        check_layer(module)
+    if isinstance(module, nn.Linear):
+        check_features(x, module.in_features or None)  # A lazy layer says 0.
+    elif x.ndim != 3 and x.is_floating_point():
+        check_features(x)
+    if len(module._modules) > 0 or module.__dict__.get("inplace"):
+        x = x.clone()
+
+    given = layout.outer if layout.outer is not None and is_watched(module) else layout
+    x = repack(x, layout, given)
+    # In float16, the backward pass of a norm overflows on a token of zeros.
+    if x.dtype == torch.float16 and (given is not layout or layout.sequences.has_stand_ins):
+        x = with_stand_ins(x.flatten(0, 1), given.real.flatten()).reshape(x.shape)
+    return repack(apply_linear(module, x), given, layout)

@@ -1,0 +1,49 @@
+"""Attention as the layers call it, on lists of tokens: (tokens, heads, head_dim) in and out."""
+
+from torch import Tensor
+
+from maskedlayers.core.attention.buckets import attend_in_buckets
+from maskedlayers.core.attention.compiled import attend_in_operator
+from maskedlayers.core.attention.kernel import attend_rows, block_size
+from maskedlayers.core.attention.scoring import Grid, Scoring
+from maskedlayers.core.batch.sequences import Sequences
+from maskedlayers.core.cache.states import Keys
+from maskedlayers.core.modes import is_readable, is_traced
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, queries: Sequences, keys: Sequences, scoring: Scoring
+) -> Tensor:
+    """Each sequence of `queries` attends to its own of `keys`."""
+    in_rows = (queries.is_even and keys.is_even) or queries.has_stand_ins or keys.has_stand_ins
+    if not in_rows:
+        run = attend_in_operator if is_traced() else attend_in_buckets
+        return run(q, k, v, queries, keys, scoring)
+    grid = keys.remember("grid", lambda: Grid(None if keys.is_even else keys.device_lengths))
+    rows = queries.to_rows(q), keys.to_rows(k), keys.to_rows(v)
+    return queries.from_rows(attend_rows(*rows, scoring, grid))
+
+
+def attend_with_past(
+    q: Tensor, chunk: Sequences, kept: Keys, past: Tensor, scoring: Scoring
+) -> Tensor:
+    """Causal attention from a `chunk` that follows `past` tokens. `kept` has its keys too."""
+    first, window = 0, scoring.window
+    if window is not None and block_size(scoring, chunk.width):
+        kept = kept.cut(
+            (past - window + 1).clamp(min=0), chunk.added_to(past), window + chunk.width
+        )
+    elif window is not None and kept.forgotten is None and is_readable(past):
+        first = max(min(past.tolist(), default=0) - window + 1, 0)  # The rest is out of sight.
+
+    def make_grid() -> Grid:
+        if kept.forgotten is None and (level := chunk.level(past)) is not None:
+            return Grid(None, level, first)
+        first_key = first if kept.forgotten is None else chunk.put(kept.forgotten)
+        first_query = chunk.put(past)
+        return Grid(chunk.added_to(first_query), first_query, first_key)
+
+    shared = kept.forgotten is None
+    grid = chunk.remember_after(past, ("grid", window), make_grid) if shared else make_grid()
+    k, v = kept.keys[:, first : kept.slots], kept.values[:, first : kept.slots]
+    return chunk.from_rows(attend_rows(chunk.to_rows(q), k, v, scoring, grid))

@@ -1,0 +1,54 @@
+"""Attention's weights, written out. SDPA never shows them."""
+
+import torch
+import torch.nn.functional as F
+from einops import einsum, rearrange, repeat
+from torch import Tensor
+
+from maskedlayers.core.attention.scoring import Grid, Scoring
+from maskedlayers.core.batch.layout import Layout
+from maskedlayers.core.batch.sequences import widen
+
+
+def for_each_head(x: Tensor, heads: int) -> Tensor:
+    """Keys or values, (..., kv_heads, head_dim), repeated for the query heads that share them."""
+    return repeat(x, "... shared dim -> ... (shared group) dim", group=heads // x.shape[-2])
+
+
+def weights_of_rows(q: Tensor, k: Tensor, grid: Grid, scoring: Scoring) -> Tensor:
+    """From (rows, time, heads, head_dim) to (rows, heads, queries, keys), in at least float32."""
+    q, k = widen(q), widen(for_each_head(k, q.shape[2]))
+    scores = einsum(q, k, "rows queries heads dim, rows keys heads dim -> rows heads queries keys")
+    scores = scores * (scoring.scale or q.shape[-1] ** -0.5)
+    if scoring.bias is None or not scores.numel():
+        return safe_softmax(scores, scoring.allowed(grid, q, k), -1)
+    return safe_softmax(scores + scoring.biased(grid, q, k), None, -1)
+
+
+def attention_weights(
+    q: Tensor, k: Tensor, queries: Layout, keys: Layout, scoring: Scoring
+) -> Tensor:
+    """(batch, heads, queries, keys), before dropout. Blocked pairs and padding are zero."""
+    own, other = queries.sequences, keys.sequences
+    weights = weights_of_rows(own.to_rows(q), other.to_rows(k), Grid(other.device_lengths), scoring)
+    weights = own.from_rows(
+        rearrange(weights, "rows heads queries keys -> rows queries heads keys")
+    )
+
+    # Each query's weights go to the slots of its own keys, in the row where those lie.
+    places = keys.unpack(other.positions + 1)
+    owners = keys.unpack(other.owners)
+    row = own.owners
+    if keys.has_documents:
+        rows = torch.arange(keys.shape[0], device=q.device)[:, None].expand(keys.shape)
+        row = own.repeat(other.to_rows(keys.pack(rows))[:, :1].sum(1))
+    places = places[row] * (owners[row] == own.owners[:, None])
+    weights = F.pad(weights, (1, 0)).gather(2, places[:, None].expand(-1, q.shape[1], -1))
+    return queries.unpack(weights).transpose(1, 2).to(q.dtype)
+
+
+def safe_softmax(scores: Tensor, allowed: Tensor | None, dim: int) -> Tensor:
+    """Softmax over the `allowed` entries that are not -inf; zero elsewhere, and if none is."""
+    allowed = scores != -torch.inf if allowed is None else allowed & (scores != -torch.inf)
+    blocked = scores.new_zeros(()).masked_fill(allowed.any(dim, keepdim=True), -torch.inf)
+    return torch.where(allowed, torch.where(allowed, scores, blocked).softmax(dim), 0)

@@ -1,0 +1,48 @@
+"""The bool masks that we hand to users. Each is theirs to edit, and remembers where it came from.
+
+The note is on the mask's storage, which survives checkpointing's `detach`, and is not saved or
+copied with the tensor. It only spares a second read: the result is the same if it is lost.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maskedlayers.core.modes import is_eager
+
+
+def copy_of(mask: Tensor, layout: Any) -> Tensor:
+    """A copy of `mask` that remembers its `layout`."""
+    if not _takes_notes(mask):
+        return mask.clone()
+    with torch.inference_mode(False):  # An inference tensor cannot tell if it has been edited.
+        copy = mask.clone(memory_format=torch.contiguous_format)
+    return note(copy, (layout, mask, copy._version))
+
+
+def note(mask: Tensor, origin: tuple = (None, None, None)) -> Tensor:
+    """Mark `mask` as one that we made."""
+    if _takes_notes(mask):
+        vars(mask.untyped_storage())["origin"] = origin
+    return mask
+
+
+def is_ours(mask: Tensor) -> bool:
+    return _takes_notes(mask) and hasattr(mask.untyped_storage(), "origin")
+
+
+def layout_behind(mask: Tensor) -> Any:
+    """The layout that `mask` is a copy of, or None if there is none or it has been edited."""
+    if not is_ours(mask):
+        return None
+    layout, original, version = vars(mask.untyped_storage())["origin"]
+    whole = layout is not None and mask.shape == original.shape and mask.is_contiguous()
+    if not whole or mask.dtype != torch.bool or mask.is_inference() or mask._version != version:
+        return None
+    # NumPy and `.data` write without a new version. On a CPU, looking costs no wait.
+    return None if mask.is_cpu and not torch.equal(mask, original) else layout
+
+
+def _takes_notes(mask: Tensor) -> bool:
+    return type(mask) is Tensor and is_eager()

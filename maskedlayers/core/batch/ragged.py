@@ -1,0 +1,177 @@
+"""Sequences of different lengths in a list that holds their real tokens and nothing else."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from maskedlayers.core.batch.sequences import Sequences, widen
+from maskedlayers.core.modes import is_eager
+
+# embedding_bag adds one token after another, so its rounding error grows with the size of a bag.
+_MAX_BAG = 256
+# From this many elements in a row on, cutting the sequences apart costs less than their padding.
+_LONG = 1024
+
+
+class Ragged(Sequences):
+    """`size` tokens in sequences of these `lengths`, which are on the host and at most `width`.
+
+    Eager reductions work on the list itself. In a graph they are the base class's, on rows.
+    """
+
+    is_even = False
+
+    def __init__(self, lengths: Tensor, size: int, width: int, device: torch.device) -> None:
+        super().__init__(lengths.shape[0], width, device)
+        self._lengths, self.size = lengths, size
+        self._list: list[int] | None = None
+
+    def to(self, device: torch.device) -> Sequences:
+        return Ragged(self.lengths, self.size, self.width, device)
+
+    @property
+    def lengths(self) -> Tensor:
+        return self._lengths
+
+    def tolist(self) -> list[int]:
+        if self._list is None:
+            self._list = self.lengths.tolist()
+        return self._list
+
+    def _owners(self) -> Tensor:
+        return self.put(torch.repeat_interleave(self.lengths, output_size=self.size))
+
+    def _places(self) -> Tensor:
+        starts = self.lengths.cumsum(0) - self.lengths
+        starts = starts.repeat_interleave(self.lengths, output_size=self.size)
+        return self.put(torch.arange(self.size, device=starts.device) - starts)
+
+    @property
+    def slots(self) -> Tensor:
+        """Each token's place in the flattened result of `to_rows`."""
+        return self.remember("slots", lambda: self.owners * self.width + self.positions)
+
+    def to_rows(self, tokens: Tensor, fill: float = 0) -> Tensor:
+        rows = tokens.new_full((self.count * self.width, *tokens.shape[1:]), fill)
+        return super().to_rows(rows.index_copy(0, self.slots, tokens))
+
+    def from_rows(self, rows: Tensor) -> Tensor:
+        return rows[self.owners, self.positions]
+
+    def sum(self, tokens: Tensor, index: Tensor | None = None) -> Tensor:
+        """With `index`, those entries of `tokens` are the list, and it need not be gathered."""
+        if is_eager() and tokens.numel() and (index is None or tokens.element_size() >= 4):
+            return _bag_sum(widen(tokens), self, index)
+        return super().sum(tokens) if index is None else self.sum(tokens.index_select(0, index))
+
+    def sums_of_powers(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        if is_eager() and tokens.requires_grad:
+            return _Powers.apply(tokens, self)
+        return super().sums_of_powers(tokens)
+
+    def is_worth_cutting(self, x: Tensor) -> bool:
+        slots = self.count * self.width
+        return is_eager() and (slots * x.shape[-1] > _LONG * self.count or slots > 4 * self.size)
+
+    def max(self, tokens: Tensor) -> Tensor:
+        if not is_eager():
+            return super().max(tokens)
+        best = tokens.new_full((self.count, tokens.shape[1]), -torch.inf)
+        owners = self.owners[:, None].expand_as(tokens)
+        return self.unless_empty(best.scatter_reduce(0, owners, tokens, "amax"))
+
+    def end(self, last: bool) -> Tensor:
+        ends = self.lengths.cumsum(0) - (1 if last else self.lengths)
+        return self.put(ends * (self.lengths > 0))
+
+    def affine(self, tokens: Tensor, shift: Tensor, scale: Tensor | None = None) -> Tensor:
+        if not is_eager():
+            return super().affine(tokens, shift, scale)
+        out = _Repeat.apply(shift, self) if shift.requires_grad else self.repeat(shift)
+        return (
+            out.add_(tokens) if scale is None else out.addcmul_(tokens, _Repeat.apply(scale, self))
+        )
+
+
+def _bag_sum(tokens: Tensor, sequences: Ragged, index: Tensor | None) -> Tensor:
+    if torch.is_grad_enabled() or forward_ad.unpack_dual(tokens).tangent is not None:
+        return _BagSum.apply(tokens, sequences, index)
+    if index is None:
+        index = sequences.remember("all", lambda: torch.arange(len(tokens), device=tokens.device))
+    starts, owners = sequences.remember("bags", lambda: _bags(sequences))
+    sums = torch.embedding_bag(tokens.detach(), index, starts)[0]
+    if owners is None:
+        return sums
+    wide = sums.double() if sums.is_cpu else sums
+    return wide.new_zeros(sequences.count, sums.shape[1]).index_add_(0, owners, wide).to(sums)
+
+
+def _bags(sequences: Ragged) -> tuple[Tensor, Tensor | None]:
+    """Where each bag starts, and its sequence if some have several."""
+    lengths = sequences.lengths
+    starts = lengths.cumsum(0) - lengths
+    if sequences.width <= _MAX_BAG:
+        return sequences.put(starts), None
+    bags = (lengths + _MAX_BAG - 1) // _MAX_BAG
+    owners = torch.repeat_interleave(bags)
+    nth = torch.arange(len(owners), device="cpu") - (bags.cumsum(0) - bags)[owners]
+    return sequences.put(starts[owners] + nth * _MAX_BAG), sequences.put(owners)
+
+
+class _BagSum(torch.autograd.Function):
+    """The backward is our own, because that of `embedding_bag` has no derivative in turn."""
+
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, sequences: Ragged, index: Tensor | None) -> Tensor:
+        ctx.sequences, ctx.index, ctx.entries = sequences, index, len(tokens)
+        return _bag_sum(tokens, sequences, index)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        if ctx.index is None:
+            return ctx.sequences.repeat(gradient), None, None
+        rows = ctx.index.new_zeros(ctx.entries).scatter_(0, ctx.index, ctx.sequences.owners + 1)
+        return F.pad(gradient, (0, 0, 1, 0)).index_select(0, rows), None, None  # Row 0 is zeros.
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
+        return _bag_sum(tangent, ctx.sequences, ctx.index)
+
+
+class _Repeat(torch.autograd.Function):
+    """`Sequences.repeat`, with a backward that is several times as fast as `index_add`."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, sequences: Ragged) -> Tensor:
+        ctx.sequences = sequences
+        return sequences.repeat(values)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.sequences.sum(gradient).to(gradient.dtype), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return ctx.sequences.repeat(tangent)
+
+
+class _Powers(torch.autograd.Function):
+    """`sums_of_powers`, with one pass back in place of five."""
+
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, sequences: Ragged) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(tokens)
+        ctx.save_for_forward(tokens)
+        ctx.sequences = sequences
+        return Sequences.sums_of_powers(sequences, tokens)
+
+    @staticmethod
+    def backward(ctx: Any, of_sums: Tensor, of_squares: Tensor) -> tuple[Tensor, None]:
+        return ctx.sequences.affine(ctx.saved_tensors[0], of_sums, 2 * of_squares), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> tuple[Tensor, Tensor]:
+        return ctx.sequences.sum(tangent), ctx.sequences.sum(2 * ctx.saved_tensors[0] * tangent)

@@ -1,0 +1,84 @@
+"""From whatever mask the caller has to a `Layout`: when it is read, and when it is not."""
+
+import torch
+from torch import Tensor
+
+from maskedlayers.core.batch import handouts
+from maskedlayers.core.batch.layout import Layout, Mask, from_mask, in_rows
+from maskedlayers.core.batch.sequences import Sequences
+from maskedlayers.core.batch.static import Static
+from maskedlayers.core.checks import check_batch, check_fit, check_mask, check_tensor
+from maskedlayers.core.modes import assume_equal, can_skip, is_readable
+
+# From this many elements on, a CPU gathers the real tokens faster than it clears the padding.
+_LARGE = 50_000
+# From this many rows on, lengths of 1, 2, 3 and so on are less likely than a causal mask.
+_STAIRCASE = 16
+
+
+def as_layout(mask: Mask, x: Tensor, *, name: str = "mask") -> Layout:
+    """Check `mask` against `x`, (batch, time, ...), and read it once. A `Layout` passes through.
+
+    On an accelerator that waits for the device. Where a mask cannot be read, as during export, the
+    layout keeps every slot: `pack` then gives copies of a real token in place of the padding.
+    `name` is what an error calls the mask.
+
+    >>> as_layout(torch.tensor([[1, 1, 0]]), torch.zeros(1, 3, 8)).lengths
+    tensor([2])
+    """
+    check_batch(x)
+    if isinstance(mask, Layout):
+        if mask.outer is not None:
+            assume_equal(x.shape[1], mask.shape[1])
+        check_fit(mask.shape, mask.sequences.device, x, name)
+        return mask
+    if mask is None:
+        return in_rows(Sequences(x.shape[0], x.shape[1], x.device))
+    check_fit(check_tensor(mask, name).shape, mask.device, x, name)
+    return _read(mask, name, wait=True, refuse_causal=True)
+
+
+def as_layout_now(mask: Mask, x: Tensor, name: str = "mask") -> Layout:
+    """`as_layout` with no wait: for a loss, which has too little work to be worth one."""
+    if not isinstance(mask, Tensor) or mask.is_cpu:
+        return as_layout(mask, x, name=name)
+    return _read(check_mask(mask, x, name), name, wait=False)
+
+
+def layout_of(mask: Tensor | Layout, name: str = "mask", wait: bool = True) -> Layout:
+    """`as_layout`, where there is no input to hold the mask against."""
+    return mask if isinstance(mask, Layout) else _read(check_tensor(mask, name), name, wait)
+
+
+def layout_in_place(mask: Mask, x: Tensor) -> Layout:
+    """A layout for reductions alone. It leaves the padding where it lies, unless skipping pays."""
+    if mask is not None and not (is_readable(x) and x.numel() >= _LARGE):
+        if not isinstance(mask, Layout):
+            _refuse_causal(real := check_mask(mask, x), mask, "mask")
+            return in_rows(Static(real))
+        if mask.index is not None and not mask.has_documents:
+            return in_rows(Static(as_layout(mask, x).real))
+    return as_layout(mask, x)
+
+
+def _read(mask: Tensor, name: str, wait: bool, refuse_causal: bool = False) -> Layout:
+    if (known := handouts.layout_behind(mask)) is not None:
+        return known
+    if not ((wait or mask.is_cpu) and can_skip(mask)):
+        return from_mask(check_mask(mask, name=name), skip=False)
+    host = check_mask(mask.cpu(), name=name)
+    if refuse_causal:
+        _refuse_causal(host, mask, name)
+    layout = from_mask(host, skip=True)
+    return layout if mask.is_cpu else layout.to(mask.device)
+
+
+def _refuse_causal(values: Tensor, given: Tensor, name: str) -> None:
+    if is_readable(values) and values.shape[0] == values.shape[1] >= _STAIRCASE:
+        triangle = torch.ones_like(values).tril()  # In torch's layers, True is the other triangle.
+        if (values.equal(triangle) or values.equal(~triangle)) and not handouts.is_ours(given):
+            raise ValueError(
+                f"{name} looks like a causal mask, but a mask only marks padding. Leave it out: "
+                "causality is built in to CausalSelfAttention, DecoderBlock and GPT. If the rows "
+                f"really have these lengths, pass Layout({name})."
+            )
