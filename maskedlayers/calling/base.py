@@ -201,7 +201,7 @@ def _call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run the layer's hooks and `forward`, each with the kind of mask that it knows."""
     if not layer._knows_layouts():
         return rules.on_rows(layer, nn.Module.__call__, "forward", layer._names, args, kwargs)
-    if not isinstance(kwargs.get("cache"), KVCache | None):
+    if kwargs.get("cache") is not None and not isinstance(kwargs["cache"], KVCache):
         raise TypeError(f"cache must be a maskedlayers.KVCache, got {describe(kwargs['cache'])}")
     if len(args) > 2 and torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
         raise TypeError("export these layers to ONNX with torch.onnx.export(..., dynamo=True)")

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from maskedlayers.calling import rules
 from maskedlayers.calling.base import MaskedLayer, inputs_of_parts
-from maskedlayers.calling.parts import check_layer, is_per_token, is_watched, unwrap
+from maskedlayers.calling.parts import check_layer, is_idle, is_per_token, is_watched, unwrap
 from maskedlayers.core.batch.layout import Layout, Mask, repack
 from maskedlayers.core.batch.reading import as_layout
 from maskedlayers.core.batch.static import with_stand_ins
@@ -73,7 +73,7 @@ class Call:
                     x = part(x, **self._inputs_for(layer, None))
                 elif isinstance(layer, MaskedLayer):
                     x, layout = self._run(part, layer, x, layout, may_end and i + 1 == len(parts))
-                else:
+                elif not is_idle(part):
                     x = _run_per_token(part, x, layout)
             except (ValueError, RuntimeError) as error:
                 self._explain(error, part, layout)

@@ -101,6 +101,11 @@ def is_watched(module: nn.Module) -> bool:
     return len(module._modules) > 0 and any(is_watched(part) for part in module.children())
 
 
+def is_idle(module: nn.Module) -> bool:
+    """Whether this is a dropout that would do nothing. Calling those slows a small GPT by 10%."""
+    return type(module) is nn.Dropout and not ((module.training and module.p) or is_watched(module))
+
+
 def refuse_mixing(module: nn.Module) -> None:
     """Refuse a module for (tokens, dim) in which something is known to need the mask."""
     for part in module.modules():

@@ -37,7 +37,7 @@ _uploaded: deque[Tensor] = deque(maxlen=256)
 def is_traced() -> bool:
     """Whether this thread records a graph, so that a branch on a size would be baked into it."""
     if not torch.compiler.is_compiling():
-        return torch.jit.is_tracing()
+        return torch._C._is_tracing()  # Each layer asks, and torch.jit.is_tracing is slow.
     # is_compiling() is true in every thread while any one compiles. Only the fake mode is our own.
     return torch.compiler.is_dynamo_compiling() or torch._guards.detect_fake_mode() is not None
 
@@ -107,6 +107,12 @@ def is_hooked(module: nn.Module) -> bool:
         or module._backward_pre_hooks
         or "forward" in module.__dict__
     )
+
+
+def is_intercepted() -> bool:
+    """Whether a `TorchFunctionMode` is on. The public test also counts a default device."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(type(mode).__name__ != "DeviceContext" for mode in modes)
 
 
 def uncompiled(function: F) -> F:

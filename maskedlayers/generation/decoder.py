@@ -13,7 +13,7 @@ from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.masks import as_mask
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_batch, describe
-from maskedlayers.core.modes import upload
+from maskedlayers.core.modes import is_hooked, upload
 from maskedlayers.functional import masked_last
 from maskedlayers.generation.probe import is_trusted, probe
 
@@ -48,6 +48,9 @@ class Decoder:
         self._uncompiled = getattr(model, "_orig_mod", model)
         self._parts = list(self._uncompiled.modules())
         self._trusted = all(map(is_trusted, self._parts))
+        # Whether no tensor of a step reaches other people's code, which may want to keep it.
+        watched = self.shared or context is not None or any(map(is_hooked, self._parts))
+        self._private = self._trusted and not watched
         self._last_only = "last_only" in inspect.signature(unwrap(model).forward).parameters
         self._use(_context(context, context_mask, len(tokens)))
         reads_context = any(map(takes_context, self._parts))
@@ -85,7 +88,11 @@ class Decoder:
 
     def feed(self, tokens: Tensor, mask: Tensor) -> Tensor:
         """Add a chunk to the cache, and return each row's last logits."""
-        return self._logits(self.model, tokens, mask, self.cache)
+        if not self._private:
+            return self._logits(self.model, tokens, mask, self.cache)
+        with torch.inference_mode():  # It makes a small model a sixth faster.
+            logits = self._logits(self.model, tokens, mask, self.cache)
+        return logits.clone()
 
     def _logits(self, model: nn.Module, tokens: Tensor, mask: Tensor, cache: KVCache) -> Tensor:
         # Our own layers are faster without a mask, but a user's code may count on having one.

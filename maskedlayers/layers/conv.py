@@ -10,7 +10,7 @@ from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.reading import as_layout
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_features, check_sizes
-from maskedlayers.layers.windows import SlidingWindow, single
+from maskedlayers.layers.windows import SlidingWindow, as_image, single
 
 
 class MaskedConv1d(SlidingWindow, nn.Conv1d):
@@ -79,7 +79,8 @@ class MaskedConv1d(SlidingWindow, nn.Conv1d):
         return self._reach > 0 or not self._keeps_length
 
     def _convolve(self, x: Tensor) -> Tensor:
-        return F.conv1d(x, self.weight, self.bias, self.stride, 0, self.dilation, self.groups)
+        options = (1, *self.stride), 0, (1, *self.dilation), self.groups
+        return F.conv2d(as_image(x), self.weight.unsqueeze(2), self.bias, *options).squeeze(2)
 
     def _continue(self, x: Tensor, layout: Layout, cache: KVCache) -> Tensor:
         """A chunk, with the tokens before it in place of the padding."""

@@ -5,6 +5,7 @@ the fast LSTM kernel. So there the rows are sorted by length, and run densely in
 time, with fewer rows in each.
 """
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -12,15 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from maskedlayers.core.batch.sequences import Sequences
+from maskedlayers.core.batch.sequences import Sequences, recurring
 from maskedlayers.core.modes import can_wait_for, is_exported, is_hooked
 from maskedlayers.layers.onnx_rnn import onnx_rnn
 
 States = tuple[Tensor, ...]
 """`(h,)` or `(h, c)`, each (layers * directions, sequences, size)."""
-
-# Steps of padding, summed over the rows, that cost as much as starting another stretch.
-_STRETCH_COST = {"LSTM": 150, "GRU": 40, "RNN_TANH": 40}
 
 
 def recur(
@@ -57,10 +55,9 @@ def recur(
         if not exact and plain and not can_wait_for(sequences.lengths):
             return _both_ways_static(rnn, tokens, sequences, states), states
         return _read_and_recur(rnn, tokens, sequences, states)
-    if plain and tokens.is_cpu and (torch.is_grad_enabled() or (rnn.mode == "LSTM" and not exact)):
-        return _in_stretches(
-            rnn, tokens, sequences, states, 0 if exact else _STRETCH_COST[rnn.mode]
-        )
+    rounds = rnn.mode == "LSTM" and not exact  # Only the LSTM has a fused kernel on a CPU.
+    if plain and tokens.is_cpu and (torch.is_grad_enabled() or rounds):
+        return _in_stretches(rnn, tokens, sequences, states, exact=not rounds)
     return _packed(rnn, tokens, sequences, states, final)
 
 
@@ -125,22 +122,20 @@ class _Timetable:
     """The tokens in order of time, with the longest sequence first at each step.
 
     Attributes:
-        stretches: `(steps, rows)`. A row stays to the end of its stretch, at most `slack` in all.
+        stretches: `(steps, rows)`. Unless it is `exact`, a row runs on to the end of its stretch,
+            so that there are few, and in shapes that recur.
     """
 
-    def __init__(self, sequences: Sequences, slack: int) -> None:
+    def __init__(self, sequences: Sequences, exact: bool) -> None:
         lengths, order = sequences.lengths.sort(descending=True, stable=True)
-        self.stretches: list[tuple[int, int]] = []
         ends = [length for length in lengths.tolist() if length]
-        start, rows, waste, previous = 0, len(ends), 0, 0
-        for left in range(len(ends), 0, -1):  # The rows that reach the next end.
-            more = (ends[left - 1] - previous) * (rows - left)
-            if waste + more > slack:
-                self.stretches.append((previous - start, rows))
-                start, rows, waste, more = previous, left, 0, 0
-            waste, previous = waste + more, ends[left - 1]
-        self.stretches.append((previous - start, rows))
-
+        if not exact:
+            ends = [min(recurring(end, 16, 1), recurring(ends[0])) for end in ends]
+        rows_at = {end: row + 1 for row, end in enumerate(ends)}  # Those that get so far.
+        self.stretches = [
+            (end - start, rows_at[end] if exact else min(recurring(rows_at[end], 2, 2), len(order)))
+            for start, end in pairwise([0, *sorted(rows_at)])
+        ]
         sizes = [rows for steps, rows in self.stretches for _ in range(steps)]
         self.sizes = torch.tensor(sizes, device="cpu")
         self.order, self.rank = sequences.put(order), sequences.put(order.argsort())
@@ -158,7 +153,7 @@ class _Timetable:
 def _packed(
     rnn: Any, tokens: Tensor, sequences: Sequences, states: States, final: bool
 ) -> tuple[Tensor, States]:
-    table = _Timetable(sequences, 0)
+    table = _Timetable(sequences, exact=True)
     slots, rows = table.slots(), table.stretches[0][1]
     packed = PackedSequence(torch.zeros_like(tokens).index_add_(0, slots, tokens), table.sizes)
     if not final:
@@ -172,9 +167,9 @@ def _packed(
 
 
 def _in_stretches(
-    rnn: Any, tokens: Tensor, sequences: Sequences, states: States, slack: int
+    rnn: Any, tokens: Tensor, sequences: Sequences, states: States, exact: bool
 ) -> tuple[Tensor, States]:
-    table, finals = _Timetable(sequences, slack), []
+    table, finals = _Timetable(sequences, exact), []
     sizes = [steps * rows for steps, rows in table.stretches]
     places = [table.slots(backwards) for backwards in (False, True)[: 1 + rnn.bidirectional]]
 

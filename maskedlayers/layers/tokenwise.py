@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from maskedlayers.calling.base import MaskedLayer
-from maskedlayers.calling.parts import refuse_mixing
+from maskedlayers.calling.parts import is_idle, refuse_mixing
 from maskedlayers.core.batch.layout import Mask
 from maskedlayers.core.batch.reading import as_layout
 from maskedlayers.core.cache.kv_cache import KVCache
@@ -83,7 +83,7 @@ class FeedForward(PerToken):
         check_features(x, self.dim)
         layout = as_layout(mask, x)
         hidden = self.activation(apply_linear(self.up_proj, layout.pack(x)))
-        return layout.unpack(apply_linear(self.down_proj, self.dropout(hidden)))
+        return layout.unpack(_down(self, hidden))
 
 
 class GatedFeedForward(PerToken):
@@ -120,7 +120,12 @@ class GatedFeedForward(PerToken):
         tokens = layout.pack(x)
         gate = self.activation(apply_linear(self.gate_proj, tokens))
         hidden = gate * apply_linear(self.up_proj, tokens)
-        return layout.unpack(apply_linear(self.down_proj, self.dropout(hidden)))
+        return layout.unpack(_down(self, hidden))
+
+
+def _down(layer: FeedForward | GatedFeedForward, hidden: Tensor) -> Tensor:
+    dropout = layer.dropout
+    return apply_linear(layer.down_proj, hidden if is_idle(dropout) else dropout(hidden))
 
 
 def _checked_activation(activation: nn.Module | None, default: nn.Module) -> nn.Module:

@@ -1,13 +1,15 @@
 """Pools over a sliding window, which shorten each sequence. Channels are last."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maskedlayers.core.batch.layout import Mask
+from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.reading import as_layout
 from maskedlayers.core.checks import check_features, check_sizes
-from maskedlayers.layers.windows import SlidingWindow, single
+from maskedlayers.layers.windows import SlidingWindow, as_image, single
 
 Size = int | tuple[int]
 
@@ -27,6 +29,15 @@ class WindowPool(SlidingWindow):
         self.dilation, self.ceil_mode, reach = gap, ceil_mode, gap * (size - 1)
         # With ceil_mode, a last window may hang over the end, if it starts before the padding.
         self._set_window(reach, step, side, min(side + step - 1, reach) if ceil_mode else side)
+
+    def _slide(
+        self, window: Callable[[Tensor], Tensor], x: Tensor, layout: Layout, fill: float = 0
+    ) -> tuple[Tensor, Layout]:
+        if self._sides != (0, 0) or not layout.is_right_padded() or x.shape[1] <= self._reach:
+            return super()._slide(window, x, layout, fill)
+        # No real window touches the padding, and pooling that costs less than cutting it out.
+        after = SlidingWindow._output_layout(self, layout)
+        return after.pack(window(x.mT).mT), after
 
     def extra_repr(self) -> str:
         return f"kernel_size={self.kernel_size}, stride={self.stride[0]}, padding={self.padding}"
@@ -61,9 +72,8 @@ class MaskedMaxPool1d(WindowPool):
         return after.unpack(tokens)
 
     def _pool(self, x: Tensor) -> Tensor:
-        # The 2-D kernel has a fast form for channels that lie last in memory.
         size, stride, gap = (1, self.kernel_size), (1, self.stride[0]), (1, self.dilation)
-        return F.max_pool2d(x[:, :, None], size, stride, 0, gap)[:, :, 0]
+        return F.max_pool2d(as_image(x), size, stride, 0, gap).squeeze(2)
 
 
 class MaskedAvgPool1d(WindowPool):
@@ -105,4 +115,4 @@ class MaskedAvgPool1d(WindowPool):
         return after.unpack(tokens)
 
     def _pool(self, x: Tensor) -> Tensor:
-        return F.avg_pool2d(x[:, :, None], (1, self.kernel_size), (1, self.stride[0]))[:, :, 0]
+        return F.avg_pool2d(as_image(x), (1, self.kernel_size), (1, self.stride[0])).squeeze(2)

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from maskedlayers.calling.base import MaskedLayer
 from maskedlayers.core.batch.layout import Layout
-from maskedlayers.core.batch.sequences import Sequences
+from maskedlayers.core.batch.ragged import count_from
+from maskedlayers.core.batch.sequences import Sequences, recurring
 from maskedlayers.core.modes import is_exported, is_traced
 
 
@@ -67,10 +68,15 @@ class SlidingWindow(MaskedLayer):
             line += [piece, gap[: steps * stride - piece.shape[0]]]
             firsts.append(start)
             start += steps
-        out = window(torch.cat([*line, gap])[None].mT)[0].mT
-        return out.index_select(
-            0, after.positions + after.repeat(torch.tensor(firsts, device="cpu"))
-        )
+        spare = gap.new_zeros((recurring(start, 16, 8) - start) * stride, gap.shape[1])
+        out = window(torch.cat([*line, gap, spare])[None].mT).mT.squeeze(0)
+        places = count_from(torch.tensor(firsts, device="cpu"), after.lengths, after.size)
+        return out.index_select(0, after.put(places))
+
+
+def as_image(x: Tensor) -> Tensor:
+    """(rows, channels, 1, time). The 2-D kernels have a fast form for channels that lie last."""
+    return x.mT.unsqueeze(1).permute(0, 3, 1, 2)
 
 
 def single(size: int | tuple[int]) -> int:

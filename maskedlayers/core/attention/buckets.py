@@ -8,7 +8,8 @@ from torch import Tensor
 
 from maskedlayers.core.attention import kernel
 from maskedlayers.core.attention.scoring import Grid, Scoring
-from maskedlayers.core.batch.sequences import Sequences, equal_groups
+from maskedlayers.core.batch.ragged import count_from
+from maskedlayers.core.batch.sequences import Sequences, equal_groups, recurring
 
 
 class Costs(NamedTuple):
@@ -50,7 +51,7 @@ class Buckets:
     def __init__(self, sequences: Sequences, groups: list[list[int]]) -> None:
         lengths, on_cpu = sequences.tolist(), sequences.device.type == "cpu"
         if not on_cpu:  # Spare rows repeat a group's last sequence.
-            groups = [each + each[-1:] * (_round(len(each)) - len(each)) for each in groups]
+            groups = [each + each[-1:] * (recurring(len(each)) - len(each)) for each in groups]
         own = [[lengths[i] for i in group] for group in groups]
         self._shapes = [(len(each), _width(each, on_cpu)) for each in own]
         self.grids = [
@@ -78,15 +79,10 @@ class Buckets:
         return tokens if self._back is None else tokens.index_select(0, self._back)
 
 
-def _round(size: int, least_step: int = 1) -> int:
-    """At most a quarter more, so that shapes recur: cuDNN builds a plan for each new one."""
-    return size + -size % max(2 ** size.bit_length() // 8, least_step)
-
-
 def _width(lengths: list[int], on_cpu: bool) -> int:
     longest = max(lengths)
     if not on_cpu:
-        return _round(longest, 16)
+        return recurring(longest, 16)
     # Just short of a multiple of 16, attention takes twice as long. Padded rows may grow to it.
     return longest + -longest % 16 if min(lengths) < longest and longest % 16 > 8 else longest
 
@@ -96,14 +92,10 @@ def _indices(lengths: list[int], order: list[int], widths: list[int]) -> tuple[T
     length, row, width = (torch.tensor(each, device="cpu") for each in (lengths, order, widths))
     first_token, first_slot = length.cumsum(0) - length, width.cumsum(0) - width
 
-    def count_from(first: Tensor, own_first: Tensor, counts: Tensor, total: int) -> Tensor:
-        shift = (first - own_first).repeat_interleave(counts, output_size=total)
-        return torch.arange(total, device="cpu") + shift
-
     last = (first_token + length - 1)[row].repeat_interleave(width, output_size=sum(widths))
-    into = count_from(first_token[row], first_slot, width, sum(widths)).minimum(last)
+    into = count_from(first_token[row], width, sum(widths)).minimum(last)
     slot_of_row = torch.zeros_like(length).scatter_(0, row, first_slot)
-    return into, count_from(slot_of_row, first_token, length, sum(lengths))
+    return into, count_from(slot_of_row, length, sum(lengths))
 
 
 def _cheapest_groups(queries: Sequences, keys: Sequences, dim: int, reach: int) -> list[list[int]]:

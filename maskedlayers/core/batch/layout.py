@@ -180,6 +180,12 @@ class Layout:
             check_fit(self.shape, self.device, x, "mask")
         return flatten(x) if self.index is None else flatten(x).index_select(0, self.index)
 
+    def is_right_padded(self) -> bool:
+        """Whether it is known to have one sequence in each row, followed by its padding."""
+        if self.index is None or self.has_documents or not is_readable(self.index):
+            return False
+        return torch.equal(self.real, self.sequences.mask)
+
     def split(self, x: Tensor) -> tuple[Tensor, ...]:
         """Each sequence's tokens: views of `x`, unless there are holes. The lengths are read."""
         lengths = self.sequences.tolist()

@@ -44,15 +44,17 @@ class Ragged(Sequences):
     def _owners(self) -> Tensor:
         return self.put(torch.repeat_interleave(self.lengths, output_size=self.size))
 
-    def _places(self) -> Tensor:
-        starts = self.lengths.cumsum(0) - self.lengths
-        starts = starts.repeat_interleave(self.lengths, output_size=self.size)
-        return self.put(torch.arange(self.size, device=starts.device) - starts)
+    def _positions(self) -> Tensor:
+        return self.put(count_from(torch.zeros_like(self.lengths), self.lengths, self.size))
+
+    def _continued(self, past: Tensor) -> Tensor:
+        return self.positions + self.repeat(past)
 
     @property
     def slots(self) -> Tensor:
         """Each token's place in the flattened result of `to_rows`."""
-        return self.remember("slots", lambda: self.owners * self.width + self.positions)
+        firsts = self.width * torch.arange(self.count, device=self.lengths.device)
+        return self.remember("slots", lambda: self.put(count_from(firsts, self.lengths, self.size)))
 
     def to_rows(self, tokens: Tensor, fill: float = 0) -> Tensor:
         rows = tokens.new_full((self.count * self.width, *tokens.shape[1:]), fill)
@@ -96,6 +98,12 @@ class Ragged(Sequences):
         )
 
 
+def count_from(firsts: Tensor, lengths: Tensor, total: int) -> Tensor:
+    """For each of `firsts`, so many consecutive numbers: [5, 0] and [2, 1] give [5, 6, 0]."""
+    shifts = (firsts + lengths - lengths.cumsum(0)).repeat_interleave(lengths, output_size=total)
+    return torch.arange(total, device=lengths.device) + shifts
+
+
 def _bag_sum(tokens: Tensor, sequences: Ragged, index: Tensor | None) -> Tensor:
     if torch.is_grad_enabled() or forward_ad.unpack_dual(tokens).tangent is not None:
         return _BagSum.apply(tokens, sequences, index)
@@ -117,7 +125,7 @@ def _bags(sequences: Ragged) -> tuple[Tensor, Tensor | None]:
         return sequences.put(starts), None
     bags = (lengths + _MAX_BAG - 1) // _MAX_BAG
     owners = torch.repeat_interleave(bags)
-    nth = torch.arange(len(owners), device="cpu") - (bags.cumsum(0) - bags)[owners]
+    nth = count_from(torch.zeros_like(bags), bags, len(owners))
     return sequences.put(starts[owners] + nth * _MAX_BAG), sequences.put(owners)
 
 

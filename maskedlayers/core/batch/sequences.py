@@ -100,14 +100,18 @@ class Sequences:
     @property
     def positions(self) -> Tensor:
         """Each token's place in its sequence, (size,); 0 for a stand-in."""
-        return self.remember("positions", lambda: self.clear(self._places()))
+        return self.remember("positions", self._positions)
 
-    def _places(self) -> Tensor:
-        return torch.arange(self.width, device=self.device).repeat(self.count)
+    def _positions(self) -> Tensor:
+        slots = torch.arange(self.width, device=self.device)
+        return self.clear(slots.expand(self.count, self.width).flatten())
 
     def continued(self, past: Tensor) -> Tensor:
         """`positions`, after `past` tokens in each sequence. Stand-ins count on, too."""
-        return self.remember_after(past, "continued", lambda: self._places() + self.repeat(past))
+        return self.remember_after(past, "continued", lambda: self._continued(self.put(past)))
+
+    def _continued(self, past: Tensor) -> Tensor:
+        return (past[:, None] + torch.arange(self.width, device=self.device)).flatten()
 
     @property
     def mask(self) -> Tensor:
@@ -227,3 +231,11 @@ def equal_groups(keys: list) -> list[list[int]]:
     for i, key in enumerate(keys):
         groups[key].append(i)
     return list(groups.values())
+
+
+def recurring(size: int, least_step: int = 1, steps: int = 4) -> int:
+    """`size`, rounded up to one of so many `steps` between two powers of two.
+
+    oneDNN and cuDNN prepare a kernel for each new shape, which can take longer than running it.
+    """
+    return size + -size % max(2 ** size.bit_length() // (2 * steps), least_step)
