@@ -13,7 +13,7 @@ from maskedlayers.core.batch.layout import Layout
 from maskedlayers.core.batch.reading import layout_of
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_mask, describe
-from maskedlayers.core.modes import is_hooked, with_own_code
+from maskedlayers.core.modes import is_eager, is_hooked, with_more_graphs, with_own_code
 
 Result = TypeVar("Result", covariant=True)
 
@@ -199,8 +199,11 @@ def inputs_of_parts(module: nn.Module) -> rules.Inputs:
 
 def _call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run the layer's hooks and `forward`, each with the kind of mask that it knows."""
+    run = nn.Module.__call__
+    if layer._compiled_call_impl is not None and is_eager():
+        run = with_more_graphs(run)
     if not layer._knows_layouts():
-        return rules.on_rows(layer, nn.Module.__call__, "forward", layer._names, args, kwargs)
+        return rules.on_rows(layer, run, "forward", layer._names, args, kwargs)
     if kwargs.get("cache") is not None and not isinstance(kwargs["cache"], KVCache):
         raise TypeError(f"cache must be a maskedlayers.KVCache, got {describe(kwargs['cache'])}")
     if len(args) > 2 and torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
@@ -208,7 +211,7 @@ def _call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     if layer._home and is_hooked(layer):
         args = tuple(map(_for_hooks, args))
         kwargs = kwargs | ({"mask": _for_hooks(kwargs["mask"])} if "mask" in kwargs else {})
-    return nn.Module.__call__(layer, *args, **kwargs)
+    return run(layer, *args, **kwargs)
 
 
 def _for_hooks(value: Any) -> Any:

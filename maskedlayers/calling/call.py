@@ -15,7 +15,7 @@ from maskedlayers.core.batch.static import with_stand_ins
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_features, check_values
 from maskedlayers.core.linear import apply_linear
-from maskedlayers.core.modes import is_hooked
+from maskedlayers.core.modes import is_eager, is_hooked, with_more_graphs
 
 _KEEP_THE_SHAPE = "Keep the width and the length: use stride 1 and 'same' or 'causal' padding."
 
@@ -93,7 +93,10 @@ class Call:
             _check_takes_cache(layer)
             keywords["cache"], self.cache.ledger.resized = self.cache, None
         by_name = "mask" in layer._names[2:]
-        out = part(x, mask=given, **keywords) if by_name else part(x, given, **keywords)
+        run = (
+            with_more_graphs(part.__call__) if "_orig_mod" in part._modules and is_eager() else part
+        )
+        out = run(x, mask=given, **keywords) if by_name else run(x, given, **keywords)
 
         # Any other tensor, such as a loss, is a result that the stack hands on as it is.
         per_token = (

@@ -147,6 +147,16 @@ def unknown_size() -> int:
     return allocate_size(torch.library.get_ctx()._shape_env)
 
 
+def with_more_graphs(function: Callable) -> Callable:
+    """A compiled `function`, allowed the graphs that a layer needs. No public call sets the limit.
+
+    There is one for training and one for evaluation, of each kind of batch: padded or not, and
+    with one or more rows and tokens. That is a fixed number, but more than torch's 8.
+    """
+    config = torch._dynamo.config
+    return config.patch(cache_size_limit=max(config.cache_size_limit, 64))(function)
+
+
 def assume_equal(one: int, other: int) -> None:
     """Tell the compiler that two sizes are one. It ignores `assert` on sizes it does not know."""
     if torch.compiler.is_dynamo_compiling():
