@@ -10,7 +10,7 @@ from maskedlayers.core.batch.reading import as_layout
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_features, describe
 from maskedlayers.core.modes import uncompiled
-from maskedlayers.layers.recurrence import States, recur
+from maskedlayers.core.recurrence.running import States, recur
 
 
 class MaskedRNN(MaskedLayer):

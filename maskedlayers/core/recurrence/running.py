@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from maskedlayers.core.batch.sequences import Sequences, recurring
 from maskedlayers.core.modes import can_wait_for, is_exported, is_hooked
-from maskedlayers.layers.onnx_rnn import onnx_rnn
+from maskedlayers.core.recurrence.onnx import onnx_rnn
 
 States = tuple[Tensor, ...]
 """`(h,)` or `(h, c)`, each (layers * directions, sequences, size)."""

@@ -1,0 +1,1 @@
+"""Running torch's RNNs over sequences of different lengths."""
