@@ -38,6 +38,8 @@ SUFFIXES = ["", ".functional", ".models", ".testing", ".convert", ".plot"]
 MODULES = [import_module(project + suffix) for suffix in SUFFIXES]
 PUBLIC = {name for module in MODULES for name in module.__all__}
 
+FOR_OUR_LAYERS = {"real", "gather", "is_right_padded", "packed", "by_row", "like", "resized"}
+
 
 def navigation(readme: str) -> str:
     """A group of pages for each item of the README's last section."""
@@ -80,6 +82,8 @@ def extend_page(app: Sphinx, page: str, source: list[str]) -> None:
 
 def skip_member(app: Sphinx, kind: str, name: str, member: Any, *_: Any) -> bool | None:
     """Show every `forward`, for its signature. Other members need a docstring."""
+    if name in FOR_OUR_LAYERS:
+        return True
     return False if name == "forward" and is_ours(member) else None
 
 

@@ -3,7 +3,7 @@ import torch
 
 from maskedlayers.core import modes
 from maskedlayers.core.attention import buckets
-from maskedlayers.core.batch import layout, ragged, reading
+from maskedlayers.core.batch import ragged, reading, reductions
 from tests.accelerator import device as simulated
 
 torch.set_num_threads(1)  # The tensors are tiny, and the tests run in parallel.
@@ -21,7 +21,7 @@ def force(path, patch):
     if path == "large":
         patch.setattr(buckets, "CPU_COSTS", buckets.Costs(0, 32))
         patch.setattr(buckets, "ACCELERATOR_COSTS", buckets.Costs(0, 32))
-        patch.setattr(layout, "_LONG", 0)
+        patch.setattr(reductions, "_LONG", 0)
         patch.setattr(ragged, "_LONG", 0)
         patch.setattr(ragged, "_MAX_BAG", 2)
         patch.setattr(reading, "_LARGE", 0)

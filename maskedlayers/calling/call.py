@@ -92,16 +92,13 @@ class Call:
         if self.cache is not None:
             _check_takes_cache(layer)
             keywords["cache"], self.cache.ledger.resized = self.cache, None
+        compiled = "_orig_mod" in part._modules and is_eager()
+        run = with_more_graphs(part.__call__) if compiled else part
         by_name = "mask" in layer._names[2:]
-        run = (
-            with_more_graphs(part.__call__) if "_orig_mod" in part._modules and is_eager() else part
-        )
         out = run(x, mask=given, **keywords) if by_name else run(x, given, **keywords)
 
-        # Any other tensor, such as a loss, is a result that the stack hands on as it is.
-        per_token = (
-            rules.is_sequences(out) or not isinstance(out, Tensor) or (packs and out.ndim > 1)
-        )
+        # A tensor that is no batch of sequences, such as a loss, ends a stack as it is.
+        per_token = not torch.is_tensor(out) or rules.is_sequences(out) or (packs and out.ndim > 1)
         if layer.ends_time or (may_end and not per_token):
             return out, None
         after = self._layout_after(layer, given)
@@ -180,10 +177,9 @@ def _may_see_packed_row(part: nn.Module, layer: MaskedLayer, layout: Layout) -> 
         return False
     if part is layer and layer._compiled_call_impl is None:
         return True
-    # A wrapper may have hooks too, and a graph may pack a new length in another way than we.
-    return (
-        not (part._forward_hooks or part._forward_pre_hooks) and layer.output_mask(layout) is layout
-    )
+    if part._forward_hooks or part._forward_pre_hooks:  # Those of a wrapper.
+        return False
+    return layer.output_mask(layout) is layout  # A graph may pack a new length in its own way.
 
 
 def _check_takes_cache(layer: MaskedLayer) -> None:

@@ -55,17 +55,14 @@ def _product(usual: Callable, x: Tensor, weight: Tensor, bias: Tensor | None = N
 
 
 def _faster_form(x: Tensor, outputs: int, inputs: int) -> Callable | None:
-    if outputs * inputs < _LARGE_WEIGHT or is_traced():
+    if (size := outputs * inputs) < _LARGE_WEIGHT or is_traced():
         return None
-    form = None
     if x.numel() > _FEW_TOKENS * inputs:
-        form = (
-            _by_convolution if _AMD_WITH_AVX512 and x.numel() * outputs >= _LARGE_PRODUCT else None
-        )
-    elif outputs * inputs >= 2 * _LARGE_WEIGHT and not torch.is_grad_enabled():
-        form = _in_slices
+        form, pays = _by_convolution, _AMD_WITH_AVX512 and x.numel() * outputs >= _LARGE_PRODUCT
+    else:
+        form, pays = _in_slices, size >= 2 * _LARGE_WEIGHT and not torch.is_grad_enabled()
     fits = x.ndim > 1 and x.shape[-1] == inputs  # Otherwise torch has the better message.
-    return form if form and fits and _is_plain_float32(x) else None
+    return form if pays and fits and _is_plain_float32(x) else None
 
 
 def _is_plain_float32(x: Tensor) -> bool:

@@ -115,6 +115,11 @@ def is_intercepted() -> bool:
     return any(type(mode).__name__ != "DeviceContext" for mode in modes)
 
 
+def inference_mode() -> Any:
+    """`torch.inference_mode()`, which Ctrl-C cannot leave half entered, as it runs no Python."""
+    return torch._C._InferenceMode(True)
+
+
 def uncompiled(function: F) -> F:
     """`function`, behind a graph break if it is being compiled."""
     return torch.compiler.disable(function) if torch.compiler.is_dynamo_compiling() else function
@@ -132,12 +137,13 @@ def compiled_as_constant(function: F) -> F:
     return function
 
 
-def eager_operator(name: str) -> Callable[[Callable[..., Any]], Any]:
+def eager_operator(name: str, schema: str | None = None) -> Callable[[Callable[..., Any]], Any]:
     """Make a function that reads values into an operator, which a compiled graph calls as it is."""
     # A CUDA graph would replay what the function did on the first values that it saw.
     unsafe = getattr(torch.Tag, "cudagraph_unsafe", None)
     options: dict[str, Any] = {} if unsafe is None else {"tags": (unsafe,)}
-    return torch.library.custom_op(f"maskedlayers::{name}", mutates_args=(), **options)
+    name = f"maskedlayers::{name}"
+    return torch.library.custom_op(name, mutates_args=(), schema=schema, **options)
 
 
 def unknown_size() -> int:

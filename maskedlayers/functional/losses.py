@@ -51,9 +51,7 @@ def next_token_loss(
     """
     check_features(logits, name="logits")
     check_tokens(tokens)
-    _check_pair(
-        reduction, "logits", logits, "tokens", tokens, "Pass both unshifted, on one device."
-    )
+    _check_pair(reduction, "logits", logits, "tokens", tokens, "Pass both unshifted.")
     layout = as_layout_now(mask, tokens)
     scored = _scored(layout, target_mask, tokens)
 
@@ -115,9 +113,7 @@ def masked_loss(
         )
     shape = target.shape
     if isinstance(mask, Tensor) and mask.ndim > 2 and mask.shape == shape:
-        prediction, target, mask = (
-            each.flatten(1, len(shape) - 1) for each in (prediction, target, mask)
-        )
+        prediction, target, mask = [x.flatten(1, mask.ndim - 1) for x in (prediction, target, mask)]
     layout = as_layout_now(mask, target)
     predicted, wanted = layout.pack(prediction), layout.pack(target)
     if classes:  # torch would ignore a target of -100, and we would count it.

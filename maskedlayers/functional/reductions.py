@@ -7,12 +7,13 @@ with a mask of three axes gives (batch, sentences, dim). Without a mask, `x` has
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from maskedlayers.core.attention.weights import safe_softmax
-from maskedlayers.core.batch import handouts
+from maskedlayers.core.batch import handouts, reductions
 from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.reading import as_layout, layout_in_place
 from maskedlayers.core.batch.sequences import widen
@@ -25,7 +26,7 @@ def masked_sum(x: Tensor, mask: Mask = None) -> Tensor:
     >>> masked_sum(torch.tensor([[[2.0], [4.0], [9.0]]]), torch.tensor([[1, 1, 0]]))
     tensor([[6.]])
     """
-    return _reduce(x, mask, lambda x, layout: layout.sum(x).to(x.dtype))
+    return _reduce(x, mask, reductions.total)
 
 
 def masked_mean(x: Tensor, mask: Mask = None) -> Tensor:
@@ -34,7 +35,7 @@ def masked_mean(x: Tensor, mask: Mask = None) -> Tensor:
     >>> masked_mean(torch.tensor([[[2.0], [4.0], [9.0]]]), torch.tensor([[1, 1, 0]]))
     tensor([[3.]])
     """
-    return _reduce(x, mask, lambda x, of: (of.sum(x) / of.sequences.divisors).to(x.dtype))
+    return _reduce(x, mask, reductions.mean)
 
 
 def masked_max(x: Tensor, mask: Mask = None) -> Tensor:
@@ -43,7 +44,7 @@ def masked_max(x: Tensor, mask: Mask = None) -> Tensor:
     >>> masked_max(torch.tensor([[[-3.0], [-1.0], [0.0]]]), torch.tensor([[1, 1, 0]]))
     tensor([[-1.]])
     """
-    return _reduce(x, mask, lambda x, layout: layout.max(x))
+    return _reduce(x, mask, reductions.maximum)
 
 
 def masked_first(x: Tensor, mask: Mask = None) -> Tensor:
@@ -52,7 +53,7 @@ def masked_first(x: Tensor, mask: Mask = None) -> Tensor:
     >>> masked_first(torch.tensor([[[7.0], [8.0], [9.0]]]), torch.tensor([[0, 1, 1]]))
     tensor([[8.]])
     """
-    return _reduce(x, mask, lambda x, layout: layout.end(x, last=False))
+    return _reduce(x, mask, partial(reductions.end, last=False))
 
 
 def masked_last(x: Tensor, mask: Mask = None) -> Tensor:
@@ -61,7 +62,7 @@ def masked_last(x: Tensor, mask: Mask = None) -> Tensor:
     >>> masked_last(torch.tensor([[[7.0], [8.0], [9.0]]]), torch.tensor([[1, 1, 0]]))
     tensor([[8.]])
     """
-    return _reduce(x, mask, lambda x, layout: layout.end(x, last=True))
+    return _reduce(x, mask, partial(reductions.end, last=True))
 
 
 def masked_moments(x: Tensor, mask: Mask = None) -> tuple[Tensor, Tensor]:
@@ -136,7 +137,7 @@ def _softmax_over_time(scores: Tensor, layout: Layout, dim: int) -> Tensor:
 def _reduce(x: Tensor, mask: Mask, reduce: Callable[[Tensor, Layout], Tensor]) -> Tensor:
     """Extend to any rank a function from (batch, time, dim) to (sequences, dim)."""
     x, mask, rows = in_two_axes(x, mask)
-    out = reduce(_one_feature_axis(x), layout_in_place(mask, x))
+    out = reduce(_one_feature_axis(x), layout_in_place(mask, x)).to(x.dtype)
     return rows(out if x.ndim == 3 else out.reshape(len(out), *x.shape[2:]))
 
 

@@ -13,7 +13,7 @@ from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.masks import as_mask
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_batch, describe
-from maskedlayers.core.modes import is_hooked, upload
+from maskedlayers.core.modes import inference_mode, is_hooked, upload
 from maskedlayers.functional import masked_last
 from maskedlayers.generation.probe import is_trusted, probe
 
@@ -90,7 +90,7 @@ class Decoder:
         """Add a chunk to the cache, and return each row's last logits."""
         if not self._private:
             return self._logits(self.model, tokens, mask, self.cache)
-        with torch.inference_mode():  # It makes a small model a sixth faster.
+        with inference_mode():  # It makes a small model a sixth faster.
             logits = self._logits(self.model, tokens, mask, self.cache)
         return logits.clone()
 

@@ -12,10 +12,10 @@ from maskedlayers.core.attention.scoring import ScoreBias, Scoring
 from maskedlayers.core.attention.weights import attention_weights
 from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.masks import causal_mask
-from maskedlayers.core.batch.reading import as_layout
+from maskedlayers.core.batch.reading import checked_layout
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.cache.states import Keys
-from maskedlayers.core.checks import check_features, check_sizes
+from maskedlayers.core.checks import check_sizes
 from maskedlayers.core.linear import apply_linear
 
 MAX_CACHED_LENGTH = 32_768  # That is a gigabyte for each layer.
@@ -151,8 +151,7 @@ class SelfAttention(Attention):
         self.window, self.rotary = window, rotary
 
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
-        check_features(x, self.dim)
-        layout = as_layout(mask, x)
+        layout = checked_layout(x, mask, self.dim)
         q, k, v = self.project(layout.pack(x), layout.sequences.positions.clone())
         heads = self._attend((q, k, v), layout, layout, self._scoring())
         return layout.unpack(self._merge(heads))
@@ -172,8 +171,7 @@ class SelfAttention(Attention):
 
     def attention_weights(self, x: Tensor, mask: Mask = None) -> Tensor:
         """(batch, heads, queries, keys), before dropout; zero for blocked pairs and padding."""
-        check_features(x, self.dim)
-        layout = as_layout(mask, x)
+        layout = checked_layout(x, mask, self.dim)
         q, k, _ = self.project(layout.pack(x), layout.sequences.positions.clone())
         return attention_weights(q, k, layout, layout, self._scoring())
 
@@ -234,8 +232,7 @@ class CausalSelfAttention(SelfAttention):
     def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
         if cache is None:
             return super().forward(x, mask)
-        check_features(x, self.dim)
-        layout = as_layout(mask, x)
+        layout = checked_layout(x, mask, self.dim)
         chunk, past = layout.sequences, cache.ledger.past(self, layout)
         q, k, v = self.project(layout.pack(x), chunk.clear(chunk.continued(past.lengths)).clone())
         keys = (past.state or Keys.empty(chunk.count, k, v)).extend(k, v, chunk, past.lengths)

@@ -76,9 +76,7 @@ class RelativePositionBias(nn.Module):
         buckets = torch.where(distance < exact, distance, far)
         if self.bidirectional:
             buckets = buckets + count * (back < 0)
-        return rearrange(
-            F.embedding(buckets, self.weight), "queries keys heads -> heads queries keys"
-        )
+        return rearrange(F.embedding(buckets, self.weight), "query key heads -> heads query key")
 
     def extra_repr(self) -> str:
         sizes = f"num_buckets={self.num_buckets}, max_distance={self.max_distance}"

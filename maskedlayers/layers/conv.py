@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskedlayers.core.batch.layout import Layout, Mask
-from maskedlayers.core.batch.reading import as_layout
+from maskedlayers.core.batch.reading import checked_layout
 from maskedlayers.core.cache.kv_cache import KVCache
-from maskedlayers.core.checks import check_features, check_sizes
+from maskedlayers.core.checks import check_sizes
 from maskedlayers.layers.windows import SlidingWindow, as_image, single
 
 
@@ -67,8 +67,7 @@ class MaskedConv1d(SlidingWindow, nn.Conv1d):
         self._set_window(reach, step, *sides)
 
     def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
-        check_features(x, self.in_channels)
-        layout = as_layout(mask, x)
+        layout = checked_layout(x, mask, self.in_channels)
         if cache is not None:
             return self._continue(x, layout, cache)
         tokens, after = self._slide(self._convolve, x, layout)
@@ -89,11 +88,7 @@ class MaskedConv1d(SlidingWindow, nn.Conv1d):
                 f"a MaskedConv1d with padding={self.padding!r} takes no cache: fed in chunks, it "
                 "would give a wrong answer. Use padding='causal', or run whole sequences."
             )
-        new, stride, past = (
-            layout.sequences,
-            self.stride[0],
-            cache.ledger.past(self, layout).lengths,
-        )
+        new, stride, past = layout.sequences, self.stride[0], cache.ledger.past(self, layout)
         tail = cache.recall(self, x.new_zeros(new.count, self._reach, x.shape[2])).to(x.dtype)
         chunk = new.to_rows(layout.pack(x))
         rows = F.pad(torch.cat([tail, chunk], dim=1), (0, 0, 0, stride))
@@ -101,7 +96,7 @@ class MaskedConv1d(SlidingWindow, nn.Conv1d):
 
         after, width = layout, (new.width + stride - 1) // stride
         if stride > 1:  # A window ends at every stride-th token, counted from the first of all.
-            wait = -past % stride
+            wait = -past.lengths % stride
             rows = _take(rows, new.put(wait), self._reach + new.width + 1)
             after = layout.resized((new.added_to(-wait) + stride - 1) // stride, width)
             cache.ledger.resize(after)

@@ -43,6 +43,10 @@ class CrossAttention(Attention):
             dim, context_dim, num_heads, num_kv_heads, head_dim, dropout, bias, scale, score_bias
         )
 
+    @property
+    def _needs_past(self) -> bool:
+        return self.score_bias is not None
+
     def forward(
         self,
         x: Tensor,
@@ -93,10 +97,6 @@ class CrossAttention(Attention):
             return self._scoring()
         lengths = queries.lengths if past is None else queries.added_to(past)
         return self._scoring(last_position(queries.put(lengths)))
-
-    @property
-    def _needs_past(self) -> bool:
-        return self.score_bias is not None
 
     def _checked(self, x: Tensor, context: Tensor | None) -> Tensor:
         check_features(x, self.dim)

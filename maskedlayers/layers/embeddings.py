@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from maskedlayers.calling.base import MaskedLayer
 from maskedlayers.core.batch.layout import Mask
-from maskedlayers.core.batch.reading import as_layout
+from maskedlayers.core.batch.reading import as_layout, checked_layout
 from maskedlayers.core.cache.kv_cache import KVCache
-from maskedlayers.core.checks import check_features, check_ids, check_sizes, check_tokens
+from maskedlayers.core.checks import check_ids, check_sizes, check_tokens
 from maskedlayers.core.linear import linear
 
 
@@ -67,8 +67,7 @@ class TokenEmbedding(Table):
 
         As a method, it leaves the weight one owner, so torchinfo and safetensors see it once.
         """
-        check_features(x, self.dim)
-        layout = as_layout(mask, x)
+        layout = checked_layout(x, mask, self.dim)
         return layout.unpack(linear(layout.pack(x), self._head_weight()))
 
     def _head_weight(self) -> Tensor:

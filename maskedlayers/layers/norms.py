@@ -9,10 +9,9 @@ from torch import Tensor, nn
 
 from maskedlayers.calling.base import MaskedLayer
 from maskedlayers.core.batch.layout import Mask
-from maskedlayers.core.batch.reading import as_layout
+from maskedlayers.core.batch.reading import checked_layout
 from maskedlayers.core.batch.sequences import widen
 from maskedlayers.core.cache.kv_cache import KVCache
-from maskedlayers.core.checks import check_features
 from maskedlayers.core.modes import is_called_by
 
 
@@ -44,8 +43,7 @@ class MaskedBatchNorm(MaskedLayer, nn.BatchNorm1d):
         return self.training or self.running_mean is None
 
     def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
-        check_features(x, self.num_features)
-        layout = as_layout(mask, x)
+        layout = checked_layout(x, mask, self.num_features)
         tokens = widen(layout.pack(x))
         if self.training or self.running_mean is None or self.running_var is None:
             if cache is not None:
@@ -116,8 +114,7 @@ class MaskedGroupNorm(MaskedLayer, nn.GroupNorm):
     sees_future = True
 
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
-        check_features(x, self.num_channels)
-        layout = as_layout(mask, x)
+        layout = checked_layout(x, mask, self.num_channels)
         sequences, tokens = layout.sequences, widen(layout.pack(x))
         _, centred, mean, variance = sequences.moments(tokens, self.num_groups)
         scale = _scale(self, variance)

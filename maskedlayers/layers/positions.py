@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from maskedlayers.calling.base import MaskedLayer
 from maskedlayers.core.batch.layout import Layout, Mask
-from maskedlayers.core.batch.reading import as_layout
+from maskedlayers.core.batch.reading import checked_layout
 from maskedlayers.core.cache.kv_cache import KVCache
-from maskedlayers.core.checks import check_features, check_sizes, check_values
+from maskedlayers.core.checks import check_sizes, check_values
 from maskedlayers.core.modes import has_values, is_eager, is_readable
 from maskedlayers.layers.embeddings import Table
 
@@ -37,8 +37,7 @@ class LengthLimit(MaskedLayer):
         self.max_length = max_length
 
     def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
-        check_features(x)
-        layout = as_layout(mask, x)
+        layout = checked_layout(x, mask)
         positions = _advance(self, layout, cache, self.max_length)
         # Using the positions keeps their check in a graph.
         return layout.unpack(layout.pack(x) + (0 * positions[:, None]).to(x.dtype))
@@ -65,8 +64,7 @@ class LearnedPositions(Table):
         self.max_length = max_length
 
     def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
-        check_features(x, self.dim)
-        layout = as_layout(mask, x)
+        layout = checked_layout(x, mask, self.dim)
         positions = _advance(self, layout, cache, self.max_length)
         return layout.unpack(layout.pack(x) + F.embedding(positions, self.weight).to(x.dtype))
 
@@ -89,8 +87,7 @@ class SinusoidalPositions(MaskedLayer):
         self.dim = dim
 
     def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
-        check_features(x, self.dim)
-        layout = as_layout(mask, x)
+        layout = checked_layout(x, mask, self.dim)
         positions, width = _advance(self, layout, cache), layout.sequences.width
         if cache is None and has_values(x):
             table = _wave_table(1 << width.bit_length(), self.dim, x.dtype, x.device)

@@ -6,9 +6,9 @@ from torch import Tensor, nn
 
 from maskedlayers.calling.base import MaskedLayer
 from maskedlayers.core.batch.layout import Layout, Mask
-from maskedlayers.core.batch.reading import as_layout
+from maskedlayers.core.batch.reading import checked_layout
 from maskedlayers.core.cache.kv_cache import KVCache
-from maskedlayers.core.checks import check_features, describe
+from maskedlayers.core.checks import describe
 from maskedlayers.core.modes import uncompiled
 from maskedlayers.core.recurrence.running import States, recur
 
@@ -34,8 +34,7 @@ class MaskedRNN(MaskedLayer):
         self.rnn, self.sees_future = rnn, rnn.bidirectional
 
     def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
-        check_features(x, self.rnn.input_size)
-        layout = as_layout(mask, x)
+        layout = checked_layout(x, mask, self.rnn.input_size)
         if cache is None:
             return self._run(x, layout, None)[0]
         if self.rnn.bidirectional:
@@ -56,8 +55,7 @@ class MaskedRNN(MaskedLayer):
 
         It starts from such a `state`, or from zeros. A row with no tokens keeps its state.
         """
-        check_features(x, self.rnn.input_size)
-        layout = as_layout(mask, x)
+        layout = checked_layout(x, mask, self.rnn.input_size)
         states = zeros = self._zeros(x, layout)
         if state is not None:
             states = tuple(state) if isinstance(state, tuple | list) else (state,)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from maskedlayers.calling.base import MaskedLayer
 from maskedlayers.calling.parts import is_idle, refuse_mixing
 from maskedlayers.core.batch.layout import Mask
-from maskedlayers.core.batch.reading import as_layout
+from maskedlayers.core.batch.reading import as_layout, checked_layout
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_features, check_sizes, check_tokens, describe
 from maskedlayers.core.linear import apply_linear
@@ -80,8 +80,7 @@ class FeedForward(PerToken):
         self.down_proj = nn.Linear(hidden_dim, dim, bias=bias)
 
     def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
-        check_features(x, self.dim)
-        layout = as_layout(mask, x)
+        layout = checked_layout(x, mask, self.dim)
         hidden = self.activation(apply_linear(self.up_proj, layout.pack(x)))
         return layout.unpack(_down(self, hidden))
 
@@ -115,8 +114,7 @@ class GatedFeedForward(PerToken):
         self.down_proj = nn.Linear(hidden_dim, dim, bias=bias)
 
     def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
-        check_features(x, self.dim)
-        layout = as_layout(mask, x)
+        layout = checked_layout(x, mask, self.dim)
         tokens = layout.pack(x)
         gate = self.activation(apply_linear(self.gate_proj, tokens))
         hidden = gate * apply_linear(self.up_proj, tokens)

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maskedlayers.core.batch.layout import Layout, Mask
-from maskedlayers.core.batch.reading import as_layout
-from maskedlayers.core.checks import check_features, check_sizes
+from maskedlayers.core.batch.reading import checked_layout
+from maskedlayers.core.batch.sequences import widen
+from maskedlayers.core.checks import check_sizes
 from maskedlayers.layers.windows import SlidingWindow, as_image, single
 
 Size = int | tuple[int]
@@ -67,8 +68,7 @@ class MaskedMaxPool1d(WindowPool):
         super().__init__(kernel_size, stride, padding, dilation, ceil_mode)
 
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
-        check_features(x)
-        tokens, after = self._slide(self._pool, x, as_layout(mask, x), fill=-torch.inf)
+        tokens, after = self._slide(self._pool, x, checked_layout(x, mask), fill=-torch.inf)
         return after.unpack(tokens)
 
     def _pool(self, x: Tensor) -> Tensor:
@@ -98,20 +98,14 @@ class MaskedAvgPool1d(WindowPool):
         self.count_include_pad = count_include_pad
 
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
-        check_features(x)
-        layout = as_layout(mask, x)
+        layout = checked_layout(x, mask)
         tokens, after = self._slide(self._pool, x, layout)
         counted = self.padding if self.count_include_pad else 0
         if self._sides != (counted, counted):  # Some windows reach past what counts.
             start = after.sequences.positions * self.stride[0] - self.padding
-            end = (start + self.kernel_size).minimum(
-                after.sequences.repeat(layout.sequences.device_lengths) + counted
-            )
-            count = (end - start.clamp(min=-counted)).clamp(min=1)
-            share = (
-                count[:, None].to(torch.promote_types(x.dtype, torch.float32)) / self.kernel_size
-            )
-            tokens = (tokens / share).to(tokens.dtype)
+            limit = after.sequences.repeat(layout.sequences.device_lengths) + counted
+            count = (start + self.kernel_size).minimum(limit) - start.clamp(min=-counted)
+            tokens = (widen(tokens) * self.kernel_size / count.clamp(min=1)[:, None]).to(tokens)
         return after.unpack(tokens)
 
     def _pool(self, x: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from maskedlayers.calling.base import MaskedLayer
 from maskedlayers.core.batch.layout import Layout
 from maskedlayers.core.batch.ragged import count_from
+from maskedlayers.core.batch.reductions import split
 from maskedlayers.core.batch.sequences import Sequences, recurring
 from maskedlayers.core.modes import is_exported, is_traced
 
@@ -41,7 +42,7 @@ class SlidingWindow(MaskedLayer):
         """The output's tokens and layout. `window` takes (rows, channels, time), unpadded."""
         before, after = layout.sequences, SlidingWindow._output_layout(self, layout)
         if before.is_worth_cutting(x):
-            return self._slide_along_a_line(window, layout.split(x), after.sequences, fill), after
+            return self._slide_along_a_line(window, split(x, layout), after.sequences, fill), after
         left, right = self._sides
         # A batch too narrow for the window would raise: widen it, and trim the output.
         short = at_least_zero(self._reach + 1 - (left + before.width + right))

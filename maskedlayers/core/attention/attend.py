@@ -30,9 +30,8 @@ def attend_with_past(
     """Causal attention from a `chunk` that follows `past` tokens. `kept` has its keys too."""
     first, window = 0, scoring.window
     if window is not None and block_size(scoring, chunk.width):
-        kept = kept.cut(
-            (past - window + 1).clamp(min=0), chunk.added_to(past), window + chunk.width
-        )
+        in_sight = (past - window + 1).clamp(min=0), chunk.added_to(past)
+        kept = kept.cut(*in_sight, window + chunk.width)
     elif window is not None and kept.forgotten is None and is_readable(past):
         first = max(min(past.tolist(), default=0) - window + 1, 0)  # The rest is out of sight.
 

@@ -111,10 +111,8 @@ def _cheapest_groups(queries: Sequences, keys: Sequences, dim: int, reach: int) 
     widest, real, cost = (0, 0), 0, 2 * move * dim * (queries.size + keys.size)
     for equal in sorted(equal_groups(sizes), key=lambda group: sizes[group[0]], reverse=True):
         size, rows = sizes[equal[0]], len(groups[-1]) if groups else 0
-        wider, real = (
-            (max(widest[0], size[0]), max(widest[1], size[1])),
-            real + len(equal) * sum(size),
-        )
+        wider = max(widest[0], size[0]), max(widest[1], size[1])
+        real += len(equal) * sum(size)
         padding = len(equal) * (work(*wider) - work(*size)) + rows * (work(*wider) - work(*widest))
         little = padding <= call and (rows + len(equal)) * sum(wider) <= _MOST_SLOTS * real
         if all(size) and all(widest) and little:  # An empty one has no token to repeat.

@@ -12,6 +12,11 @@ from maskedlayers.core.batch.ragged import Ragged
 from maskedlayers.core.batch.sequences import Sequences
 from maskedlayers.core.modes import eager_operator
 
+_ARGUMENTS = (
+    "Tensor q, Tensor k, Tensor v, Tensor? table, Tensor query_lengths, Tensor key_lengths, "
+    "Tensor? seed, bool causal, SymInt? window, float? scale, float dropout"
+)
+
 
 def attend_in_operator(
     q: Tensor, k: Tensor, v: Tensor, queries: Sequences, keys: Sequences, scoring: Scoring
@@ -31,50 +36,22 @@ def _every_position(sequences: Sequences) -> Tensor:
     return torch.arange(sequences.width + 1, device=sequences.device).minimum(last)
 
 
-@eager_operator("attend")
-def _operator(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    table: Tensor | None,
-    query_lengths: Tensor,
-    key_lengths: Tensor,
-    seed: Tensor | None,
-    causal: bool,
-    window: int | None,
-    scale: float | None,
-    dropout: float,
-) -> Tensor:
-    run = _eagerly(q, k, query_lengths, key_lengths, seed, causal, window, scale, dropout)
-    return run(q, k, v, table).contiguous()
+@eager_operator("attend", f"({_ARGUMENTS}) -> Tensor")
+def _operator(q: Tensor, k: Tensor, v: Tensor, table: Tensor | None, *rest: Any) -> Tensor:
+    return _eagerly(q, k, *rest)(q, k, v, table).contiguous()
 
 
-@eager_operator("attend_backward")
-def _operator_backward(
-    gradient: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    table: Tensor | None,
-    query_lengths: Tensor,
-    key_lengths: Tensor,
-    seed: Tensor | None,
-    causal: bool,
-    window: int | None,
-    scale: float | None,
-    dropout: float,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    run = _eagerly(q, k, query_lengths, key_lengths, seed, causal, window, scale, dropout)
-    inputs = [q, k, v] if table is None else [q, k, v, table]
-    dq, dk, dv, *dtable = (each.contiguous() for each in torch.func.vjp(run, *inputs)[1](gradient))
-    return dq, dk, dv, dtable[0] if dtable else q.new_empty(0)
+@eager_operator("attend_backward", f"(Tensor gradient, {_ARGUMENTS}) -> Tensor[]")
+def _operator_backward(gradient: Tensor, *inputs: Any) -> list[Tensor]:
+    """The gradients of q, k and v, and of the table if there is one."""
+    run = _eagerly(*inputs[:2], *inputs[4:])
+    pull_back = torch.func.vjp(run, *(x for x in inputs[:4] if x is not None))[1]
+    return [each.contiguous() for each in pull_back(gradient)]
 
 
-def _eagerly(
-    q: Tensor, k: Tensor, query_lengths: Tensor, key_lengths: Tensor, *options: Any
-) -> Callable[..., Tensor]:
+def _eagerly(q: Tensor, k: Tensor, *rest: Any) -> Callable[..., Tensor]:
     """Attention as a function of q, k, v and the table of biases, with the lengths already read."""
-    seed, causal, window, scale, dropout = options
+    query_lengths, key_lengths, seed, causal, window, scale, dropout = rest
     generator = None if seed is None else torch.Generator(q.device).manual_seed(int(seed))
     scoring = Scoring(q.shape[1], causal, window, scale, dropout=dropout, generator=generator)
     queries = Ragged(query_lengths.cpu(), len(q), len(q), q.device)
@@ -97,8 +74,8 @@ def _(q: Tensor, *_: Any) -> Tensor:
 
 
 @_operator_backward.register_fake
-def _(_: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
-    return tuple(inputs[0].new_empty(0) if x is None else x.new_empty(x.shape) for x in inputs[:4])
+def _(_: Tensor, *inputs: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in inputs[:4] if x is not None]
 
 
 def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
@@ -107,9 +84,8 @@ def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    saved = ctx.saved_tensors
-    dq, dk, dv, dtable = _operator_backward(gradient, *saved, *ctx.options)
-    return dq, dk, dv, None if saved[3] is None else dtable, *[None] * 7
+    gradients = _operator_backward(gradient, *ctx.saved_tensors, *ctx.options)
+    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
 
 _operator.register_autograd(_backward, setup_context=_save)

@@ -31,9 +31,7 @@ def attention_weights(
     """(batch, heads, queries, keys), before dropout. Blocked pairs and padding are zero."""
     own, other = queries.sequences, keys.sequences
     weights = weights_of_rows(own.to_rows(q), other.to_rows(k), Grid(other.device_lengths), scoring)
-    weights = own.from_rows(
-        rearrange(weights, "rows heads queries keys -> rows queries heads keys")
-    )
+    weights = own.from_rows(rearrange(weights, "rows heads query key -> rows query heads key"))
 
     # Each query's weights go to the slots of its own keys, in the row where those lie.
     places = keys.unpack(other.positions + 1)

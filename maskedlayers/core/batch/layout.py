@@ -1,8 +1,6 @@
 """Where the real tokens are. Left padding, holes, documents and NaN are solved here, once."""
 
 import copy
-import math
-from itertools import pairwise
 from typing import TypeAlias
 
 import torch
@@ -11,7 +9,7 @@ from torch import Tensor
 
 from maskedlayers.core.batch import handouts
 from maskedlayers.core.batch.ragged import Ragged
-from maskedlayers.core.batch.sequences import Sequences, amax, flatten, keep
+from maskedlayers.core.batch.sequences import Sequences, flatten, keep
 from maskedlayers.core.batch.static import Static
 from maskedlayers.core.checks import check_fit, check_mask, check_tokens
 from maskedlayers.core.modes import (
@@ -23,9 +21,6 @@ from maskedlayers.core.modes import (
     unknown_size,
     upload,
 )
-
-# From this many elements in a sequence on, a CPU finds maxima faster one sequence at a time.
-_LONG = 4096
 
 
 class Layout:
@@ -46,8 +41,10 @@ class Layout:
     """
 
     shape: tuple[int, int]
-    sequences: Sequences
+    """That of the mask, (batch, time)."""
     has_documents = False
+    """Whether it was built with `documents`."""
+    sequences: Sequences
     # Each token's slot in the flattened batch. None if the two are in the same order.
     index: Tensor | None = None
     # For the packed row inside a stack, the layout of the batch that the user gave.
@@ -102,6 +99,7 @@ class Layout:
 
     @property
     def device(self) -> torch.device:
+        """Where the inputs that it describes must lie."""
         return self.sequences.device
 
     @property
@@ -185,40 +183,6 @@ class Layout:
         if self.index is None or self.has_documents or not is_readable(self.index):
             return False
         return torch.equal(self.real, self.sequences.mask)
-
-    def split(self, x: Tensor) -> tuple[Tensor, ...]:
-        """Each sequence's tokens: views of `x`, unless there are holes. The lengths are read."""
-        lengths = self.sequences.tolist()
-        if self.index is not None and self.index.is_cpu and all(lengths):
-            first, last = (self.index[self.sequences.end(last)] for last in (False, True))
-            if torch.equal(last + 1 - first, self.sequences.lengths):
-                edges = torch.stack([first, last + 1], 1).flatten().tolist()
-                cuts = pairwise([0, *edges, math.prod(self.shape)])
-                return flatten(x).split([end - start for start, end in cuts])[1::2]
-        return self.pack(x).split(lengths)
-
-    def sum(self, x: Tensor) -> Tensor:
-        """(batch, time, dim) to (sequences, dim), in at least float32."""
-        if isinstance(self.sequences, Ragged):
-            return self.sequences.sum(flatten(x), self.index)
-        return self.sequences.sum(self.gather(x))
-
-    def max(self, x: Tensor) -> Tensor:
-        """(batch, time, dim) to (sequences, dim)."""
-        sequences = self.sequences
-        ragged = isinstance(sequences, Ragged) and is_readable(x)
-        if ragged and sequences.size * x.shape[2] > _LONG * sequences.count:
-            return torch.stack([amax(piece) for piece in self.split(x)])
-        return sequences.max(self.gather(x))
-
-    def end(self, x: Tensor, last: bool) -> Tensor:
-        """Each sequence's first or last token, without reading the others."""
-        tokens, slots = flatten(x), self.sequences.end(last)
-        if self.index is not None:  # An empty sequence needs something to point at.
-            slots = F.pad(self.index, (0, 1)).index_select(0, slots)
-        if is_traced() or len(tokens) == 0:
-            tokens = F.pad(tokens, (0, 0, 0, 1))
-        return self.sequences.unless_empty(tokens.index_select(0, slots))
 
     def packed(self) -> "Layout":
         """The layout inside a stack: one row of real tokens, for which `pack` is a view."""

@@ -93,9 +93,9 @@ class Ragged(Sequences):
         if not is_eager():
             return super().affine(tokens, shift, scale)
         out = _Repeat.apply(shift, self) if shift.requires_grad else self.repeat(shift)
-        return (
-            out.add_(tokens) if scale is None else out.addcmul_(tokens, _Repeat.apply(scale, self))
-        )
+        if scale is None:
+            return out.add_(tokens)
+        return out.addcmul_(tokens, _Repeat.apply(scale, self))
 
 
 def count_from(firsts: Tensor, lengths: Tensor, total: int) -> Tensor:

@@ -7,7 +7,13 @@ from maskedlayers.core.batch import handouts
 from maskedlayers.core.batch.layout import Layout, Mask, from_mask, in_rows
 from maskedlayers.core.batch.sequences import Sequences
 from maskedlayers.core.batch.static import Static
-from maskedlayers.core.checks import check_batch, check_fit, check_mask, check_tensor
+from maskedlayers.core.checks import (
+    check_batch,
+    check_features,
+    check_fit,
+    check_mask,
+    check_tensor,
+)
 from maskedlayers.core.modes import assume_equal, can_skip, is_readable
 
 # From this many elements on, a CPU gathers the real tokens faster than it clears the padding.
@@ -36,6 +42,12 @@ def as_layout(mask: Mask, x: Tensor, *, name: str = "mask") -> Layout:
         return in_rows(Sequences(x.shape[0], x.shape[1], x.device))
     check_fit(check_tensor(mask, name).shape, mask.device, x, name)
     return _read(mask, name, wait=True, refuse_causal=True)
+
+
+def checked_layout(x: Tensor, mask: Mask, dim: int | None = None) -> Layout:
+    """`as_layout`, for a layer that takes floats of shape (batch, time, dim)."""
+    check_features(x, dim)
+    return as_layout(mask, x)
 
 
 def as_layout_now(mask: Mask, x: Tensor, name: str = "mask") -> Layout:

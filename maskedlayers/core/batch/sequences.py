@@ -142,10 +142,8 @@ class Sequences:
         """`tokens`, as `target` lists them: the same sequences, of another kind or width."""
         if is_eager() and not self.has_stand_ins and not target.has_stand_ins:
             return tokens
-        rows = self.to_rows(tokens)
-        return target.from_rows(
-            F.pad(rows, (0, 0) * (rows.ndim - 2) + (0, target.width - self.width))
-        )
+        sides = (0, 0) * (tokens.ndim - 1) + (0, target.width - self.width)
+        return target.from_rows(F.pad(self.to_rows(tokens), sides))
 
     def is_worth_cutting(self, x: Tensor) -> bool:
         """Whether to take the sequences of `x` one by one, as their padding would cost more."""

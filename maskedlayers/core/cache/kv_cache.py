@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.reading import layout_of
+from maskedlayers.core.cache.contexts import Context
 from maskedlayers.core.cache.ledger import Ledger, Step
 from maskedlayers.core.cache.states import Past, Summary
 from maskedlayers.core.checks import check_tokens, describe
@@ -98,9 +99,7 @@ class KVCache:
         lengths = lengths.long().expand_as(now)
         ledger.pasts = {k: _truncated(k, past, now, lengths) for k, past in ledger.pasts.items()}
         if (lengths == 0).any():  # Those rows may get another context.
-            ledger.contexts = {
-                k: c._replace(result=None, given=None) for k, c in ledger.contexts.items()
-            }
+            ledger.contexts = {k: Context(None, c.rows, c.mask) for k, c in ledger.contexts.items()}
 
     def step(self) -> AbstractContextManager[None]:
         """Mark one call of a whole model. If the `with` block raises, the cache stays as it was.

@@ -161,9 +161,8 @@ class Undo:
         for layer, (lengths, state, turns) in self.pasts.items():
             if isinstance(state, Keys) and state.keys.shape[1] > state.slots:
                 # The failed call may have written to the spare room, perhaps NaN.
-                ledger.pasts[layer] = Past(
-                    lengths, state.cut(state.forgotten, lengths, state.slots), turns
-                )
+                clean = state.cut(state.forgotten, lengths, state.slots)
+                ledger.pasts[layer] = Past(lengths, clean, turns)
 
 
 class Step:

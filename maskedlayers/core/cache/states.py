@@ -44,10 +44,8 @@ class Keys(NamedTuple):
         else:
             slots = self.slots + chunk.width
 
-        keys, values = (
-            _with_room(self.keys, slots, k.dtype),
-            _with_room(self.values, slots, v.dtype),
-        )
+        keys = _with_room(self.keys, slots, k.dtype)
+        values = _with_room(self.values, slots, v.dtype)
         if (level := chunk.level(held)) is not None:
             keys[:, level:slots], values[:, level:slots] = chunk.to_rows(k), chunk.to_rows(v)
         else:

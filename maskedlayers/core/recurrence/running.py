@@ -20,6 +20,9 @@ from maskedlayers.core.recurrence.onnx import onnx_rnn
 States = tuple[Tensor, ...]
 """`(h,)` or `(h, c)`, each (layers * directions, sequences, size)."""
 
+# Steps of padding, summed over the rows, that cost as much as another stretch.
+_STRETCH_COST = 512
+
 
 def recur(
     rnn: Any, tokens: Tensor, sequences: Sequences, states: States, final: bool
@@ -130,7 +133,8 @@ class _Timetable:
         lengths, order = sequences.lengths.sort(descending=True, stable=True)
         ends = [length for length in lengths.tolist() if length]
         if not exact:
-            ends = [min(recurring(end, 16, 1), recurring(ends[0])) for end in ends]
+            shortest = max(_STRETCH_COST // recurring(len(ends), steps=1), 1)
+            ends = [min(recurring(end, shortest, 1), recurring(ends[0])) for end in ends]
         rows_at = {end: row + 1 for row, end in enumerate(ends)}  # Those that get so far.
         self.stretches = [
             (end - start, rows_at[end] if exact else min(recurring(rows_at[end], 2, 2), len(order)))
@@ -160,10 +164,8 @@ def _packed(
         return _call(rnn, packed, None)[0].data.index_select(0, slots), states
     busy = table.order[:rows]
     out, last = _call(rnn, packed, tuple(state[:, busy] for state in states))
-    states = tuple(
-        old.index_copy(1, busy, new.to(old)) for old, new in zip(states, last, strict=True)
-    )
-    return out.data.index_select(0, slots), states
+    ends = (old.index_copy(1, busy, new.to(old)) for old, new in zip(states, last, strict=True))
+    return out.data.index_select(0, slots), tuple(ends)
 
 
 def _in_stretches(
@@ -174,9 +176,8 @@ def _in_stretches(
     places = [table.slots(backwards) for backwards in (False, True)[: 1 + rnn.bidirectional]]
 
     def run(index: int, tokens: Tensor, backwards: bool) -> Tensor:
-        timed = tokens.new_zeros(sum(sizes), tokens.shape[1]).index_add_(
-            0, places[backwards], tokens
-        )
+        timed = tokens.new_zeros(sum(sizes), tokens.shape[1])
+        timed.index_add_(0, places[backwards], tokens)
         now, done, outs = tuple(state[index : index + 1, table.order] for state in states), [], []
         for x, (steps, rows) in zip(timed.split(sizes), table.stretches, strict=True):
             done.append([state[:, rows:] for state in now])
