@@ -5,6 +5,7 @@ part of what it prints. A line of three dots in it stands for any output that is
 """
 
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,7 @@ def run(page, blocks, capsys):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
 def test_the_code_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", ["", *sys.path])  # A page may import a file that it wrote.
     run(page, [(code, shown) for code, shown in blocks(page) if not downloads(code)], capsys)
 
 
