@@ -50,14 +50,15 @@ class MaskedLayer(nn.Module):
     sees_future = False
     """True if the layer's own code is known to read later tokens, so that decoders refuse it."""
 
-    # What `__init_subclass__` finds out about `forward`: the function if it may be given a Layout,
-    # the module of this package that defines it, its parameters, and whether it has **kwargs.
-    _takes_layout: ClassVar[tuple[Callable, ...]] = ()
-    _home: ClassVar[str] = ""
+    # What `_read_forward` finds out.
+    _takes_layout: ClassVar[tuple[Callable, ...]] = ()  # The function, if it may be given a Layout.
+    _home: ClassVar[str] = ""  # The module of this package that defines it, if one does.
     _names: ClassVar[tuple[str, ...]] = ()
-    _passes_on: ClassVar[bool] = False
-    _own_context: ClassVar[bool] = False
+    _mask_keyword: ClassVar[str | None] = None  # The mask's name, unless the mask comes second.
+    _passes_on = _own_context = _keeps_state = False
 
+    _gives_sequences: ClassVar[tuple[str, ...]] = ("encode",)
+    """The methods besides `forward` whose result goes back into the caller's packing."""
     _whole_step: ClassVar[bool | None] = None
     _remembers = False
     """Whether a call with a cache must leave something in it."""
@@ -93,7 +94,7 @@ class MaskedLayer(nn.Module):
     @property
     def _needs_past(self) -> bool:
         """Whether the layer is known to give other results in chunks, if it has no cache."""
-        return self.sees_future or self._remembers
+        return self.sees_future or self._remembers or self._keeps_state
 
     def _inputs(self) -> rules.Inputs:
         """The keywords that stacks hand to this layer."""
@@ -107,33 +108,38 @@ class MaskedLayer(nn.Module):
         """A `forward` that is assigned later, to the class or to the instance, does not."""
         return type(self).forward in self._takes_layout and "forward" not in self.__dict__
 
-    def _is_ours(self) -> bool:
-        return self._home != "" and self._knows_layouts()
-
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        parent = next(base for base in cls.__mro__[1:] if issubclass(base, MaskedLayer))
         if isinstance(cls.per_token, str) or isinstance(cls.per_sequence, str):
             raise TypeError('per_token and per_sequence are tuples of names, as in ("times",)')
         home = cls.__module__ if cls.__module__.startswith("maskedlayers.") else ""
         knows_layouts = bool(home) or vars(cls).get("takes_layout", False)
-        if cls.forward is not parent.forward:
-            _read_forward(cls, parent, home, knows_layouts)
+        bases = [base for base in cls.__bases__ if issubclass(base, MaskedLayer)]
 
         for name, method in inspect.getmembers_static(cls, inspect.isfunction):
-            if name[0] == "_" or method is inspect.getattr_static(parent, name, None):
+            if name[0] == "_" or any(
+                method is inspect.getattr_static(b, name, None) for b in bases
+            ):
                 continue
+            if name == "forward":
+                _read_forward(cls, home, knows_layouts)
             if name == "output_mask":
                 setattr(cls, name, rules.output_mask_on_rows(method))
             elif not knows_layouts and not (method.__module__ or "").startswith("torch."):
                 setattr(cls, name, rules.method_on_rows(name, method))
 
+        for base in bases if cls._passes_on else ():
+            cls.per_token = (*base.per_token, *cls.per_token)
+            cls.per_sequence = (*base.per_sequence, *cls.per_sequence)
         if getattr(cls.__call__, "__module__", None) == __name__:
             cls.__call__ = with_own_code(MaskedLayer.__call__, cls.__name__)  # type: ignore[method-assign]
+        else:  # Then the user's code sees all that the layer is given.
+            cls._home = ""
 
     def __call__(self: _Returning[Result], *args: Any, **kwargs: Any) -> Result:
-        if isinstance(cache := kwargs.get("cache"), KVCache):
-            return call_with_cache(self, _call, cache, args, kwargs)
+        for cache in (kwargs.get("cache"), *args[2:]):
+            if isinstance(cache, KVCache):
+                return call_with_cache(self, _call, cache, args, kwargs)
         note_uncached(self, args, kwargs)
         return _call(self, *args, **kwargs)
 
@@ -173,20 +179,19 @@ class MaskedPool(MaskedLayer):
         return True
 
 
-def _read_forward(
-    cls: type[MaskedLayer], parent: type[MaskedLayer], home: str, knows: bool
-) -> None:
-    """Work out, from a new `forward`, what the class takes. With **kwargs, so does its parent."""
-    cls._home, cls._takes_layout = home, (cls.forward,) if knows else ()
-    cls._names = rules.parameters_of(cls.forward)
-    kinds = [each.kind for each in inspect.signature(cls.forward).parameters.values()]
-    cls._passes_on = inspect.Parameter.VAR_KEYWORD in kinds
-    cls._own_context = "context" in cls._names or (cls._passes_on and parent._own_context)
-    if "takes_cache" not in vars(cls):
-        cls.takes_cache = "cache" in cls._names or (cls._passes_on and parent.takes_cache)
-    if cls._passes_on:
-        cls.per_token = (*parent.per_token, *cls.per_token)
-        cls.per_sequence = (*parent.per_sequence, *cls.per_sequence)
+def _read_forward(cls: type[MaskedLayer], home: str, knows_layouts: bool) -> None:
+    """Work out what a new `forward` takes. With **kwargs, it also takes what it inherits."""
+    cls._home, cls._takes_layout = home, (cls.forward,) if knows_layouts else ()
+    cls._names = names = rules.parameters_of(cls.forward)
+    code = inspect.unwrap(cls.forward).__code__
+    cls._passes_on = bool(code.co_flags & inspect.CO_VARKEYWORDS)
+    cls._keeps_state = cls._keeps_state or "remember" in code.co_names
+    for flag, name in (("takes_cache", "cache"), ("_own_context", "context")):
+        if flag not in vars(cls) and (name in names or not cls._passes_on):
+            setattr(cls, flag, name in names)
+    masks = [name for name in names if name in ("mask", "attention_mask")]
+    is_second = masks[:1] == list(code.co_varnames[2 : code.co_argcount][:1])
+    cls._mask_keyword = masks[0] if masks and not is_second else None
 
 
 def inputs_of_parts(module: nn.Module) -> rules.Inputs:

@@ -89,21 +89,30 @@ class Call:
         if layout.outer is not None and not (packs and _may_see_packed_row(part, layer, layout)):
             given = layout.outer
         x, keywords = repack(x, layout, given), self._inputs_for(layer, layout)
+        if (
+            given is layout and not packs
+        ):  # A user's code may work in place, with or without padding.
+            x = x.clone()
         if self.cache is not None:
             _check_takes_cache(layer)
             keywords["cache"], self.cache.ledger.resized = self.cache, None
         compiled = "_orig_mod" in part._modules and is_eager()
         run = with_more_graphs(part.__call__) if compiled else part
-        by_name = "mask" in layer._names[2:]
-        out = run(x, mask=given, **keywords) if by_name else run(x, given, **keywords)
+        if layer._mask_keyword is None:
+            out = run(x, given, **keywords)
+        else:
+            out = run(x, **{layer._mask_keyword: given}, **keywords)
 
         # A tensor that is no batch of sequences, such as a loss, ends a stack as it is.
-        per_token = not torch.is_tensor(out) or rules.is_sequences(out) or (packs and out.ndim > 1)
-        if layer.ends_time or (may_end and not per_token):
+        other = isinstance(out, Tensor) and not rules.is_sequences(out)
+        scores = other and packs and not layer._passes_on  # Those of `Tokenwise` are still packed.
+        if layer.ends_time:
             return out, None
+        if may_end and other:
+            return repack(out, given, given.outer or given) if scores else out, None
         after = self._layout_after(layer, given)
         if after.outer is None:
-            rules.check_output(layer, out, after, per_token)
+            rules.check_output(layer, out, after, scores or not other)
         packed = layout if after is given else as_layout(after, out).packed()
         return repack(out, after, packed), packed
 
@@ -177,8 +186,11 @@ def _may_see_packed_row(part: nn.Module, layer: MaskedLayer, layout: Layout) -> 
         return False
     if part is layer and layer._compiled_call_impl is None:
         return True
-    if part._forward_hooks or part._forward_pre_hooks:  # Those of a wrapper.
-        return False
+    for wrapper in part.modules():
+        if wrapper is layer:
+            break
+        if is_hooked(wrapper):
+            return False
     return layer.output_mask(layout) is layout  # A graph may pack a new length in its own way.
 
 

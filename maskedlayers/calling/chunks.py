@@ -12,22 +12,21 @@ from maskedlayers.core.batch.layout import Layout
 from maskedlayers.core.batch.reading import as_layout
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.cache.ledger import Step
-from maskedlayers.core.cache.states import Summary
 
 
 class _Watch(threading.local):
-    """While a user's `forward` has a cache: the layers called without it, and their masks."""
+    """While a user's `forward` has a cache: the layers called without it, with their inputs."""
 
     def __init__(self) -> None:
-        self.uncached: list[tuple[Any, Any]] | None = None
+        self.uncached: list[tuple[Any, Any, Any]] | None = None
 
 
 _watch = _Watch()
 
 
 def note_uncached(layer: Any, args: tuple, kwargs: dict[str, Any]) -> None:
-    if _watch.uncached is not None and layer._needs_past:
-        _watch.uncached.append((layer, args[1] if len(args) > 1 else kwargs.get("mask")))
+    if _watch.uncached is not None and args and layer._needs_past:
+        _watch.uncached.append((layer, args[0], args[1] if len(args) > 1 else kwargs.get("mask")))
 
 
 def call_with_cache(layer: Any, call: Callable, cache: KVCache, args: tuple, kwargs: dict) -> Any:
@@ -41,52 +40,55 @@ def call_with_cache(layer: Any, call: Callable, cache: KVCache, args: tuple, kwa
             step.undo()
             raise
     cache.ledger.step.join(layer._whole_step)
-    if layer._is_ours():
+    if layer._home and layer._knows_layouts():
         return call(layer, *args, **kwargs)
 
     arguments = Arguments(layer._names, args, kwargs)
-    chunk = _layout_of_chunk(layer, cache, arguments.named)
+    is_on_chunk = _test_for_chunk(layer, cache, arguments.named)
     outer, _watch.uncached = _watch.uncached, []
     try:
         out, uncached = arguments.call(call, layer), _watch.uncached
     finally:
         _watch.uncached = outer
-    _refuse_forgetting(layer, cache, uncached, chunk)
+    _refuse_forgetting(layer, cache, [part for part, *given in uncached if is_on_chunk(*given)])
     return out
 
 
-def _layout_of_chunk(layer: Any, cache: KVCache, given: dict[str, Any]) -> Layout | None:
-    """Beside a context, the chunk always gets a layout, which then tells the two apart."""
-    if given.get("context") is not None and "mask" in layer._names:
-        given["mask"] = as_layout(given.get("mask"), given[layer._names[0]])
-    for name, value in given.items():
-        if isinstance(value, Layout) and name != "context_mask":
-            cache.ledger.past(None, value)  # It refuses documents, which the layer will not see.
-            return value
-    return None
+def _test_for_chunk(layer: Any, cache: KVCache, given: dict[str, Any]) -> Callable[..., bool]:
+    """A test of whether a part ran on this chunk, and not on a context or on constants."""
+    x, has_context = next(iter(given.values()), None), given.get("context") is not None
+    name = next((name for name in layer._names if name in ("mask", "attention_mask")), None)
+    if has_context and name and isinstance(x, Tensor):  # Its layout tells the two apart.
+        given[name] = as_layout(given.get(name), x)
+    layouts = (v for k, v in given.items() if isinstance(v, Layout) and k != "context_mask")
+    if (chunk := next(layouts, None)) is not None:
+        cache.ledger.past(None, chunk)  # It refuses documents, which the layer will not see.
+
+    def is_on_chunk(tokens: Tensor, mask: Any) -> bool:
+        layout = handouts.layout_behind(mask) if isinstance(mask, Tensor) else mask
+        if layout is not None and chunk is not None and layout.sequences is chunk.sequences:
+            return True
+        if has_context or layer in cache.ledger.contexts:
+            return False
+        # Tokens in another shape than the chunk's, or than a stride made of it, are not the chunk.
+        shape, strided = (tokens if layout is None else layout.by_row()).shape, cache.ledger.resized
+        return shape[:2] in (getattr(x, "shape", ())[:2], strided and strided.by_row().shape)
+
+    return is_on_chunk
 
 
-def _refuse_forgetting(layer: Any, cache: KVCache, uncached: list, chunk: Layout | None) -> None:
-    name = type(layer).__name__
-    if layer._remembers and layer._needs_past and layer not in cache:
-        raise TypeError(
-            f"{name}.forward did not pass the cache on, and would forget the past. "
-            "Hand it to super().forward."
-        )
-    own = cache.ledger.pasts.get(layer)
-    if own is not None and isinstance(own.state, Summary) and not layer._remembers:
-        return  # It keeps its parts' past itself.
-    for part, mask in uncached:
-        has_context = cache.ledger.contexts or layer.takes_context
-        if part not in cache and (not has_context or _is_mask_of(chunk, mask)):
+def _refuse_forgetting(layer: Any, cache: KVCache, uncached: list) -> None:
+    if layer._remembers and layer._needs_past:
+        uncached.append(layer)
+    # A layer may keep its parts' past itself, unless that grows without limit, as attention's does.
+    keeps_state = layer in cache and not layer._remembers
+    for part in uncached:
+        unlimited = hasattr(part, "window") and part.window is None
+        if part not in cache and (unlimited or not keeps_state):
             path = next((key for key, each in layer.named_modules() if each is part), "")
             raise TypeError(
-                f"{name}.forward did not pass the cache on to its part '{path}', a "
-                f"{type(part).__name__}, so chunks would differ from one pass. Give it "
-                "cache=cache, or keep its state with cache.recall and cache.remember."
+                f"{type(layer).__name__}.forward did not pass the cache on to "
+                f"{repr(path) if path else 'super().forward'}, a {type(part).__name__}, so chunks "
+                "would differ from one pass. Give it cache=cache, or keep its state with "
+                "cache.recall and cache.remember."
             )
-
-
-def _is_mask_of(chunk: Layout | None, mask: Any) -> bool:
-    layout = handouts.layout_behind(mask) if isinstance(mask, Tensor) else mask
-    return chunk is not None and layout is not None and layout.sequences is chunk.sequences

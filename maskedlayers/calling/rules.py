@@ -29,13 +29,12 @@ class Arguments:
 
     def __init__(self, names: tuple[str, ...], args: tuple, kwargs: dict[str, Any]) -> None:
         self._positional = [names[i] if i < len(names) else str(i) for i in range(len(args))]
-        self.named = dict(zip(self._positional, args, strict=True)) | kwargs
-        self._keywords = list(kwargs)
+        self.named = dict(**dict(zip(self._positional, args, strict=True)), **kwargs)
 
     def call(self, function: Callable, layer: Any) -> Any:
         args = [self.named[name] for name in self._positional]
-        keywords = [k for k in self.named if k in self._keywords or k not in self._positional]
-        return function(layer, *args, **{name: self.named[name] for name in keywords})
+        kwargs = {name: value for name, value in self.named.items() if name not in self._positional}
+        return function(layer, *args, **kwargs)
 
 
 def parameters_of(method: Callable) -> tuple[str, ...]:
@@ -52,7 +51,9 @@ def on_rows(
         return function(layer, *args, **kwargs)
     arguments, declared = Arguments(names, args, kwargs), layer._inputs() | CONTEXT
     given = arguments.named
-    if isinstance(context := given.get("context_mask"), Layout):
+    if "context" not in given or names[:1] == ("context",):  # Then that is what it calls x.
+        declared = {name: kind for name, kind in declared.items() if name not in CONTEXT}
+    elif isinstance(context := given.get("context_mask"), Layout):
         given["context_mask"] = context.by_row()
         given["context"] = repack(given["context"], context, given["context_mask"])
     layouts = {name: value for name, value in given.items() if isinstance(value, Layout)}
@@ -63,7 +64,7 @@ def on_rows(
         return arguments.call(function, layer)
     rows = _move_to_rows(layer, given, declared, packed[0], layouts[packed[0]])
     out = arguments.call(function, layer)
-    goes_back = method == "encode" or (method == "forward" and not layer.ends_time)
+    goes_back = method in layer._gives_sequences or (method == "forward" and not layer.ends_time)
     return _put_back(layer, out, rows, layouts[packed[0]]) if goes_back else out
 
 
@@ -74,7 +75,8 @@ def _move_to_rows(layer: Any, given: dict, declared: Inputs, mask: str, layout: 
     if len(tensors) > 1:
         raise TypeError(
             f"{type(layer).__name__} is given a row for each document, and {tensors[1:]} would "
-            "not line up with those. Name each in the layer's per_token or per_sequence."
+            "not line up with those. Name each in the layer's per_token or per_sequence, or set "
+            "takes_layout to be given the documents as they are packed."
         )
     check_inputs(given, declared, layout)
     rows = layout.by_row()
@@ -112,7 +114,7 @@ def is_sequences(result: Any) -> bool:
 def check_output(layer: Any, out: Any, layout: Layout, per_token: bool = True) -> None:
     if not per_token or not isinstance(out, Tensor) or out.shape[:2] != layout.shape:
         raise ValueError(
-            f"{type(layer).__name__} returned {describe(out)}, where its mask is {layout.shape}. "
+            f"{type(layer).__name__} returned {describe(out)}, not sequences of {layout.shape}. "
             "If it changes the length, override output_mask; if it ends the time axis, subclass "
             "MaskedPool; if it gives a number for each token, return (batch, time, 1)."
         )

@@ -105,7 +105,7 @@ def is_hooked(module: nn.Module) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or "forward" in module.__dict__
+        or ("forward" in module.__dict__ and "_orig_mod" not in module._modules)  # Not compile's.
     )
 
 

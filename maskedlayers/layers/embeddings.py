@@ -50,6 +50,8 @@ class TokenEmbedding(Table):
     (torch.Size([1, 2, 8]), torch.Size([1, 2, 100]))
     """
 
+    _gives_sequences = ("encode", "logits")  # Our models return what an override of it gives.
+
     def __init__(self, vocab_size: int, dim: int, *, std: float = 1.0) -> None:
         check_sizes(vocab_size=vocab_size, dim=dim)
         super().__init__(vocab_size, dim, std)

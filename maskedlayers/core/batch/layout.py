@@ -151,8 +151,7 @@ class Layout:
         return pinned
 
     def __and__(self, keep: Tensor) -> "Layout":
-        mask = self.real & check_mask(keep, name="keep")
-        check_fit(mask.shape, mask.device, self.real, "keep")
+        mask = self.real & check_mask(keep, self.real, "keep")
         if not self.has_documents:
             return Layout(mask)
         # The ids number the documents, which loses only the empty ones.

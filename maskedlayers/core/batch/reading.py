@@ -77,8 +77,8 @@ def _read(mask: Tensor, name: str, wait: bool, refuse_causal: bool = False) -> L
     if (known := handouts.layout_behind(mask)) is not None:
         return known
     if not ((wait or mask.is_cpu) and can_skip(mask)):
-        return from_mask(check_mask(mask, name=name), skip=False)
-    host = check_mask(mask.cpu(), name=name)
+        return from_mask(check_mask(mask, name=name).clone(), skip=False)
+    host = check_mask(mask.to("cpu", copy=True), name=name)  # The caller may fill it again.
     if refuse_causal:
         _refuse_causal(host, mask, name)
     layout = from_mask(host, skip=True)
