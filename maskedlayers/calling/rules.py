@@ -114,9 +114,9 @@ def is_sequences(result: Any) -> bool:
 def check_output(layer: Any, out: Any, layout: Layout, per_token: bool = True) -> None:
     if not per_token or not isinstance(out, Tensor) or out.shape[:2] != layout.shape:
         raise ValueError(
-            f"{type(layer).__name__} returned {describe(out)}, not sequences of {layout.shape}. "
+            f"{type(layer).__name__} returned {describe(out)}, where its mask is {layout.shape}. "
             "If it changes the length, override output_mask; if it ends the time axis, subclass "
-            "MaskedPool; if it gives a number for each token, return (batch, time, 1)."
+            "MaskedPool; if it gives a float for each token, add an axis: (batch, time, 1)."
         )
 
 
@@ -138,6 +138,11 @@ def method_on_rows(name: str, method: Callable) -> Callable:
         return on_rows(self, method, name, names, args, kwargs)
 
     return functools.wraps(method)(with_own_code(wrapped, name))
+
+
+def call_assigned(layer: Any, name: str, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function that was assigned to a layer in place of its method `name`."""
+    return on_rows(layer, lambda _, *a, **k: function(*a, **k), name, (), args, kwargs)
 
 
 def output_mask_on_rows(method: Callable) -> Callable:
