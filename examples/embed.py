@@ -35,9 +35,11 @@ def relevances(name: str, query: str, sentences: list[str], device: str) -> list
     if loading["missing_keys"] or source.num_labels != 1:
         raise ValueError(f"--reranker {name} has no trained head that gives a pair one score")
     model, tokenizer = from_transformers(source).to(device), AutoTokenizer.from_pretrained(name)
-    pairs = tokenizer([query] * len(sentences), sentences, return_token_type_ids=True)
-    (tokens, mask), (types, _) = pad_batch(pairs.input_ids), pad_batch(pairs.token_type_ids)
-    return model(tokens.to(device), mask.to(device), token_types=types.to(device))[:, 0].tolist()
+    pairs = tokenizer([query] * len(sentences), sentences)
+    tokens, mask = pad_batch(pairs.input_ids)
+    # Only some tokenizers, such as BERT's, mark the second text with a type of its own.
+    types = pad_batch(pairs.token_type_ids)[0].to(device) if "token_type_ids" in pairs else None
+    return model(tokens.to(device), mask.to(device), token_types=types)[:, 0].tolist()
 
 
 def show(title: str, scores: list[float], sentences: list[str]) -> list[str]:
