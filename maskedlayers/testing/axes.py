@@ -12,9 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maskedlayers.testing.batch import Batch
-from maskedlayers.testing.subject import Run
+from maskedlayers.testing.subject import OutputMask, Run
 
-OutputMask = Callable[[Tensor], Tensor]
 Shapes = dict[str, torch.Size]
 
 # Where the real entries of a time axis are: in the tokens' own slots ("tokens"), where

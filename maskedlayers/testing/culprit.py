@@ -9,7 +9,7 @@ from itertools import chain, pairwise
 from torch import Tensor, nn
 
 from maskedlayers import MaskedLayer
-from maskedlayers.testing.axes import OutputMask, Reading, Survey
+from maskedlayers.testing.axes import Reading, Survey
 from maskedlayers.testing.batch import Batch
 from maskedlayers.testing.probes import Probe
 from maskedlayers.testing.subject import Run, Subject, agree
@@ -30,8 +30,8 @@ class Culprit:
 class Trail(Survey):
     """The tensors between the submodules, and the search among them."""
 
-    def __init__(self, subject: Subject, batch: Batch, output_mask: OutputMask | None) -> None:
-        super().__init__(subject.traced, batch, output_mask)
+    def __init__(self, subject: Subject, batch: Batch) -> None:
+        super().__init__(subject.traced, batch, subject.declared)
         self.subject, self._parts = subject, dict(subject.module.named_modules())
 
     def of_change(self, probe: Probe, output: str, kind: str) -> Culprit:

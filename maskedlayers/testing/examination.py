@@ -4,20 +4,17 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from typing import Self
 
 import torch
-from torch import Tensor, nn
 
-from maskedlayers.core.checks import describe
-from maskedlayers.testing.axes import OutputMask
-from maskedlayers.testing.batch import Batch, is_staircase
+from maskedlayers.testing.batch import Batch
 from maskedlayers.testing.culprit import Culprit, Trail
 from maskedlayers.testing.outputs import Outputs
 from maskedlayers.testing.probes import Probe, alone_probes
 from maskedlayers.testing.report import called, leak_error, worst
 from maskedlayers.testing.sandbox import eagerly, without_tf32
-from maskedlayers.testing.subject import CallBatch, Run, Subject, agree, differs
+from maskedlayers.testing.subject import Run, Subject, agree, differs
 from maskedlayers.testing.tracing import Trace
 
 _COARSE = "Unsure: half precision can flip a choice, such as a router's. Confirm it in float32."
@@ -32,45 +29,28 @@ class Examination:
     """
 
     def __init__(
-        self,
-        kind: str,
-        module: nn.Module,
-        call: CallBatch,
-        batch: Batch,
-        tolerance: float | None,
-        output_mask: OutputMask | None = None,
-        evidence: Iterable[Probe] = (),
+        self, kind: str, subject: Subject, batch: Batch, evidence: Iterable[Probe] = ()
     ) -> None:
-        if not isinstance(module, nn.Module):
-            raise TypeError(f"module must be an nn.Module, got {describe(module)}")
-        if output_mask is not None and not callable(output_mask):
-            raise TypeError(
-                "output_mask must be a function from a mask to the output's, since the check "
-                f"varies the mask, got {describe(output_mask)}"
-            )
-        own = None if getattr(module, "ends_time", False) else getattr(module, "output_mask", None)
-        method, self._explicit = output_mask or own, output_mask is not None
-        self._declared = partial(_output_mask, method) if callable(method) else None
-        self.kind, self.subject, self.batch = kind, Subject(module, call, tolerance), batch
+        self.kind, self.subject, self.batch = kind, subject, batch
         self._evidence = [*alone_probes(batch), *evidence]
         self.unchecked: list[str] = []
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self) -> Iterator[Self]:
         """Leaves the module as it was, and after a pass warns of what went unchecked."""
         with torch.inference_mode(False), torch.no_grad(), without_tf32(), eagerly():
             try:
                 self._find_outputs()
                 self._check_declared()
                 self._check_one_row()
-                yield
+                yield self
             finally:
                 self.subject.restore()
         for message in dict.fromkeys(self.unchecked):
             warnings.warn(message, stacklevel=4)
 
     def trail(self) -> Trail:
-        return Trail(self.subject, self.batch, self._declared)
+        return Trail(self.subject, self.batch)
 
     def modes(self) -> Iterator[None]:
         """Evaluation, training, and training with any submodules that are random at rest."""
@@ -128,16 +108,17 @@ class Examination:
                 raise leak_error(subject.module, "nan", finding, culprit)
 
     def _find_outputs(self) -> None:
-        self.outputs = Outputs(self.subject, self.batch, self._declared, self._evidence)
+        self.outputs = Outputs(self.subject, self.batch, self._evidence)
         self.unchecked += self.outputs.left_out
 
     def _check_declared(self) -> None:
+        declared = self.subject.declared
         placed, main = self.outputs.axes.values(), self.outputs.axes[self.outputs.main]
-        if self._declared is None or any("declared" in axes.time.values() for axes in placed):
+        if declared is None or any("declared" in axes.time.values() for axes in placed):
             return
-        shape = tuple(self._declared(self.batch.mask).shape)
+        shape = tuple(declared(self.batch.mask).shape)
         problem = f"output_mask gives shape {shape}, which fits no time axis of {tuple(main.shape)}"
-        if self._explicit:
+        if self.subject.output_mask is not None:
             raise ValueError(f"{problem}. Correct it, or leave it out if the output is pooled.")
         if main.time:
             self.unchecked.append(f"the module's {problem}. Correct it, unless call= resizes it")
@@ -214,7 +195,3 @@ class Examination:
         entries = (self.outputs.read(run, key).entries for run in runs)
         first, tolerance = next(entries), self.subject.tolerance(moved=False)
         return not all(agree(first, other, tolerance) for other in entries)
-
-
-def _output_mask(method: OutputMask, mask: Tensor) -> Tensor:
-    return (method(mask.flip(0)).flip(0) if is_staircase(mask) else method(mask)).bool()

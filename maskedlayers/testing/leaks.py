@@ -13,13 +13,12 @@ from torch import Tensor, nn
 from maskedlayers import KVCache, Layout, MaskedPool, MaskedSequential, as_mask
 from maskedlayers.core.checks import describe
 from maskedlayers.testing import probes
-from maskedlayers.testing.axes import OutputMask
 from maskedlayers.testing.batch import Batch, X
 from maskedlayers.testing.culprit import Culprit
 from maskedlayers.testing.examination import REFUSED, Examination
 from maskedlayers.testing.gradients import check_input_gradients, check_parameter_gradients
 from maskedlayers.testing.report import leak_error, worst
-from maskedlayers.testing.subject import CallBatch
+from maskedlayers.testing.subject import CallBatch, OutputMask, Subject
 
 CallModule = Callable[..., Any]
 Inputs = Mapping[str, Tensor] | None
@@ -65,9 +64,9 @@ def check_padding(
     >>> check_padding(MaskedMeanPool(), x, mask, strict=True)
     """
     batch = probes.with_padding(_batch(x, mask, per_token, per_sequence))
-    feed, moves = _with_mask(module, call, mask), probes.move_probes(batch) if strict else ()
-    exam = Examination("padding", module, feed, batch, tolerance, output_mask, moves)
-    with exam.running():
+    subject = Subject(module, _with_mask(module, call, mask), tolerance, output_mask)
+    moves = probes.move_probes(batch) if strict else ()
+    with Examination("padding", subject, batch, moves).running() as exam:
         for _ in exam.modes():
             exam.compare(probes.content_probes(batch))
             exam.check_numbers()
@@ -108,9 +107,8 @@ def check_causal(
         with suppress(TypeError, AttributeError):
             inspect.signature(module.forward).bind(x, **per_token or {}, **per_sequence or {})
             call = lambda module, x, _, **inputs: module(x, **inputs)  # noqa: E731
-    feed = _with_mask(module, call, mask)
-    exam = Examination("future", module, feed, batch, tolerance, output_mask)
-    with exam.running():
+    subject = Subject(module, _with_mask(module, call, mask), tolerance, output_mask)
+    with Examination("future", subject, batch).running() as exam:
         for _ in exam.modes():
             _leave_out_pooled(exam)
             exam.compare(probes.future_probes(batch), "the number of later tokens was not checked")
@@ -145,8 +143,7 @@ def check_cache(
             return model(chunk.x, chunk.mask, cache=cache, **inputs)
         return call(model, chunk.x, chunk.mask, cache, **inputs)
 
-    exam = Examination("cache", model, feed, batch, tolerance)
-    with exam.running():
+    with Examination("cache", Subject(model, feed, tolerance), batch).running() as exam:
         _leave_out_pooled(exam)
         exam.check_numbers()
         exam.compare(probes.cache_probes(batch))
@@ -191,8 +188,7 @@ def check_documents(
     apart = batch.apart()
     if len(apart.mask) == len(batch.used_rows):
         raise ValueError("this check would prove nothing: put at least two documents in a row.")
-    exam = Examination("documents", module, feed, apart, tolerance)
-    with exam.running():
+    with Examination("documents", Subject(module, feed, tolerance), apart).running() as exam:
         for _ in exam.modes():
             exam.compare(probes.document_probes(batch), "not every document was checked alone")
             exam.check_numbers()

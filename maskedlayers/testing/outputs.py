@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from maskedlayers.core.checks import describe
-from maskedlayers.testing.axes import Axes, OutputMask, Reading, Survey
+from maskedlayers.testing.axes import Axes, Reading, Survey
 from maskedlayers.testing.batch import Batch
 from maskedlayers.testing.probes import Probe
 from maskedlayers.testing.subject import Run, Subject, differs
@@ -18,10 +18,8 @@ class Outputs(Survey):
     A right model passes the probes in `evidence`, so they tell what the shapes leave open.
     """
 
-    def __init__(
-        self, subject: Subject, batch: Batch, output_mask: OutputMask | None, evidence: list[Probe]
-    ) -> None:
-        super().__init__(subject.run, batch, output_mask)
+    def __init__(self, subject: Subject, batch: Batch, evidence: list[Probe]) -> None:
+        super().__init__(subject.run, batch, subject.declared)
         self.axes = {key: a for key, a in self.axes.items() if _is_plain(a, len(batch.mask))}
         found = self.given.tensors | self.given.objects
         # A loss may come before the main output.

@@ -3,17 +3,20 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from maskedlayers import KVCache
-from maskedlayers.testing.batch import Batch, X
+from maskedlayers.core.checks import describe
+from maskedlayers.testing.batch import Batch, X, is_staircase
 from maskedlayers.testing.probes import Probe
 from maskedlayers.testing.sandbox import Snapshot, Steady, seeded, switch_off_dropout
 from maskedlayers.testing.tracing import Trace, is_dense, leaves
 
+OutputMask = Callable[[Tensor], Tensor]
 CallBatch = Callable[[Batch, KVCache | None, dict[str, Tensor]], Any]
 """Runs the module on a batch, given a cache or None, and the keywords that go with `x`."""
 
@@ -51,16 +54,32 @@ class Run:
         return {key: tensor.shape for key, tensor in self.tensors.items()}
 
 
+@dataclass
 class Subject:
     """Every run starts from the state in which the module was found. End with `restore`."""
 
-    def __init__(self, module: nn.Module, call: CallBatch, tolerance: float | None) -> None:
-        self.module, self.call = module, call
+    module: nn.Module
+    call: CallBatch
+    given_tolerance: float | None
+    output_mask: OutputMask | None = None
+
+    def __post_init__(self) -> None:
+        module, output_mask = self.module, self.output_mask
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"module must be an nn.Module, got {describe(module)}")
+        if output_mask is not None and not callable(output_mask):
+            raise TypeError(
+                "output_mask must be a function from a mask to the output's, since the check "
+                f"varies the mask, got {describe(output_mask)}"
+            )
+        own = None if getattr(module, "ends_time", False) else getattr(module, "output_mask", None)
+        method = output_mask or own
+        self.declared = partial(_output_mask, method) if callable(method) else None
+        """Gives the output's mask, if the user or the module says how."""
         self.restore = Snapshot(module).restore
         self.training = False
         self.resting: set[str] = set()
         """Submodules whose own code stays in evaluation mode."""
-        self._tolerance = tolerance
         self._dtypes = {parameter.dtype for parameter in module.parameters()}
 
     @property
@@ -118,8 +137,8 @@ class Subject:
         return trace.random
 
     def tolerance(self, *, moved: bool) -> float:
-        if self._tolerance is not None:
-            return self._tolerance
+        if self.given_tolerance is not None:
+            return self.given_tolerance
         return max(_ROUNDING.get(dtype, _SINGLE)[moved] for dtype in self._dtypes)
 
     def _call(self, batch: Batch, cache: KVCache | None) -> Any:
@@ -128,6 +147,10 @@ class Subject:
         inputs |= {name: each.clone() for name, each in batch.per_sequence.items()}
         with nullcontext() if cache is None else cache.step():
             return self.call(batch, cache, inputs)
+
+
+def _output_mask(method: OutputMask, mask: Tensor) -> Tensor:
+    return (method(mask.flip(0)).flip(0) if is_staircase(mask) else method(mask)).bool()
 
 
 def _copy(tensor: Tensor) -> Tensor:
