@@ -54,15 +54,13 @@ def generator(seed: int, device: torch.device) -> torch.Generator:
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed torch's, Python's and NumPy's global generators, and put them back afterwards."""
-    with ExitStack() as undo:
+    accelerators = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(accelerators, device_type=device.type), ExitStack() as undo:
+        torch.set_rng_state(generator(seed, torch.device("cpu")).get_state())
+        for each in accelerators:
+            torch.get_device_module(each).set_rng_state(generator(seed, each).get_state(), each)
         undo.callback(random.setstate, random.getstate())
         random.seed(seed)
-        undo.callback(torch.set_rng_state, torch.get_rng_state())
-        torch.set_rng_state(generator(seed, torch.device("cpu")).get_state())
-        if device.type != "cpu":
-            backend = torch.get_device_module(device)
-            undo.callback(backend.set_rng_state, backend.get_rng_state(device), device)
-            backend.set_rng_state(generator(seed, device).get_state(), device)
         if numpy := sys.modules.get("numpy"):
             undo.callback(numpy.random.set_state, numpy.random.get_state())
             numpy.random.seed(seed)
