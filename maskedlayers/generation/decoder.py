@@ -65,7 +65,6 @@ class Decoder:
         logits = self.feed(self.tokens, self.mask)
         if any(p in self.cache and getattr(p, "stride", (1,)) != (1,) for p in self._parts):
             raise TypeError("a strided layer gives some tokens no logits, so it cannot generate")
-        self._has_past = len(self.cache.lengths) > 0  # A model may need none at all.
         return logits
 
     def select(self, parents: dict[int, int]) -> None:
@@ -73,7 +72,7 @@ class Decoder:
         places = {row: place for place, row in enumerate(self._rows)}
         order, self._rows = [places[parent] for parent in parents.values()], list(parents)
         self._index = upload(torch.tensor(self._rows), self.device)
-        if self._has_past:
+        if len(self.cache.ledger.lengths):  # A model may need no past at all.
             self.cache.select(order)
         index = torch.tensor(order)
         self._use({name: each[upload(index, each.device)] for name, each in self._context.items()})
