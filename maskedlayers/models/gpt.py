@@ -69,5 +69,6 @@ class GPT(MaskedLayer):
         if target_mask is not None:
             return next_token_loss(x, tokens, layout, target_mask=target_mask, head=head)
         if last_only:
-            return head(masked_last(x, layout)[:, None])[:, 0]
+            last = masked_last(x, layout)[:, None]
+            return head(last, as_layout(None, last))[:, 0]
         return head(x, layout)

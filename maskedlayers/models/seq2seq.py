@@ -87,5 +87,6 @@ class Seq2Seq(MaskedLayer):
         x = self.embedding(tokens, layout)
         x = self.decoder(x, layout, context=source, context_mask=context_mask, cache=cache)
         if last_only:
-            return self.embedding.logits(masked_last(x, layout)[:, None])[:, 0]
+            last = masked_last(x, layout)[:, None]
+            return self.embedding.logits(last, as_layout(None, last))[:, 0]
         return self.embedding.logits(x, layout)
