@@ -1,5 +1,6 @@
 """Every layer, once. A line in `CASES` puts it through the contract and the toolchain tests."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -42,6 +43,7 @@ class Case:
     mixes_rows_in_training: bool = False
     compiles: bool = True
     exports: bool = True
+    documents: bool = True  # False for code that is shown documents as packed, and mixes them.
 
     def build(self):
         """With every parameter and statistic moved off its start, where zeros would hide faults."""
@@ -192,8 +194,117 @@ CASES = {
 }
 
 
-def each_case(keep=lambda case: True):
-    chosen = {name: case for name, case in CASES.items() if keep(case)}
+def running_sum(x, mask):
+    """Mixes along axis 1, so it is right only if a row holds one sequence."""
+    return ml.zero_padding(ml.zero_padding(x, mask).cumsum(1), mask)
+
+
+def copy_of(kind, old, new):
+    """The class from a user's copy of its file, in which `old` has become `new`."""
+    source, names = inspect.getsource(inspect.getmodule(kind)), {"__name__": "my_model"}
+    assert old in source
+    exec(source.replace(old, new), names)
+    return names[kind.__name__]
+
+
+def summing_copy(kind):
+    embedded = "self.embedding(tokens, layout)"
+    return copy_of(kind, embedded, f"{embedded}.cumsum(1)")(VOCAB, DIM, num_heads=2, num_layers=1)
+
+
+class SummingBlock(ml.EncoderBlock):
+    def forward(self, x, mask=None, **kwargs):
+        return running_sum(super().forward(x, mask, **kwargs), mask)
+
+
+class ConvolvingBlock(ml.DecoderBlock):
+    def __init__(self):
+        super().__init__(DIM, 2)
+        self.conv = ml.MaskedConv1d(DIM, DIM, 3, padding="causal")
+
+    def forward(self, x, mask=None, *, cache=None):
+        return self.conv(super().forward(x, mask, cache=cache), mask, cache=cache)
+
+
+class SummingEncoder(SequenceEncoder):
+    def encode(self, input_ids, attention_mask=None):
+        return running_sum(super().encode(input_ids, attention_mask), attention_mask)
+
+
+class SumWithStep(ml.MaskedLayer):
+    def forward(self, x, step=1.0, mask=None):
+        return running_sum(step * x, mask)
+
+
+class SumWithLayout(ml.MaskedLayer):
+    takes_layout = True
+
+    def forward(self, x, mask=None):
+        return running_sum(x, ml.as_layout(mask, x))
+
+
+class Decay(ml.MaskedLayer):
+    per_token = ("times",)
+    per_sequence = ("scale",)
+
+    def forward(self, x, mask=None, *, times, scale):
+        return running_sum(x + times[..., None], mask) * scale[:, None, None]
+
+
+class Declaring(ml.MaskedLayer):
+    """Gives a block inputs of both kinds, made from its own."""
+
+    takes_layout = True
+
+    def __init__(self):
+        super().__init__()
+        self.stack = ml.MaskedSequential(ml.EncoderBlock(DIM, 2, feed_forward=Decay()))
+
+    def forward(self, x, mask=None):
+        layout = ml.as_layout(mask, x)
+        scale = ml.functional.masked_mean(x, layout)[:, 0].cos()
+        return self.stack(x, layout, times=x[..., 1], scale=scale)
+
+
+def hooked(layer):
+    layer.register_forward_hook(lambda _, args, out: out.cumsum(1))
+    return layer
+
+
+def patched(layer):
+    def forward(self, x, mask=None):
+        return running_sum(type(self).forward(self, x, mask), mask)
+
+    layer.forward = forward.__get__(layer)
+    return layer
+
+
+def after_linear(*layers):
+    return ml.MaskedSequential(nn.Linear(DIM, DIM), *layers)
+
+
+# Users' code, written in the naive way. It goes through the contract, but not the toolchain.
+USERS = {
+    "subclass": Case(lambda: SummingBlock(DIM, 2)),
+    "subclass_with_cache": Case(ConvolvingBlock, causal=True),
+    "subclass_encode": Case(lambda: SummingEncoder(VOCAB, DIM, num_heads=2, num_layers=1), True),
+    "copied_encoder": Case(lambda: summing_copy(SequenceEncoder), ids=True),
+    "copied_gpt": Case(lambda: summing_copy(GPT), ids=True),
+    "mask_comes_third": Case(lambda: after_linear(SumWithStep())),
+    "declared": Case(Declaring),
+    "patched": Case(lambda: patched(ml.FeedForward(DIM))),
+    "takes_layout": Case(lambda: after_linear(SumWithLayout()), documents=False),
+    "hooked_block": Case(lambda: after_linear(hooked(ml.EncoderBlock(DIM, 2))), documents=False),
+    "hooked_linear": Case(
+        lambda: after_linear(hooked(nn.Linear(DIM, DIM, bias=False))), documents=False
+    ),
+}
+
+
+def each_case(keep=lambda case: True, users=False):
+    chosen = {
+        name: case for name, case in (CASES | USERS if users else CASES).items() if keep(case)
+    }
     return pytest.mark.parametrize("case", chosen.values(), ids=chosen)
 
 

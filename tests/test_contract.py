@@ -37,7 +37,7 @@ def test_every_public_layer_is_in_the_suite():
     assert layers - covered == {ml.MaskedLayer, ml.MaskedPool}
 
 
-@each_case()
+@each_case(users=True)
 @pytest.mark.parametrize("padding", MASKS)
 @pytest.mark.parametrize("training", [False, True], ids=["eval", "train"])
 def test_a_batch_equals_its_rows_alone(case, padding, training, path, device):
@@ -64,7 +64,7 @@ def test_a_batch_equals_its_rows_alone(case, padding, training, path, device):
     assert case.ids or not actual["x"][~mask].any()
 
 
-@each_case()
+@each_case(lambda case: case.documents, users=True)
 @pytest.mark.parametrize("packing", DOCUMENTS)
 @pytest.mark.parametrize("inside", [False, True], ids=["bare", "in a stack"])
 def test_packed_documents_equal_each_alone(case, packing, inside, path, device):
@@ -78,7 +78,7 @@ def test_packed_documents_equal_each_alone(case, packing, inside, path, device):
     close(results(lambda x: run(x, layout), layer, poison(x, mask).to(device)), expected)
 
 
-@each_case()
+@each_case(users=True)
 @pytest.mark.parametrize("shape", [(3, 5), (3, 0), (0, 5), (0, 0)], ids=str)
 def test_nothing_real_gives_zeros_and_a_gradient_for_every_parameter(case, shape, path, device):
     mask = torch.zeros(shape, dtype=torch.bool)
@@ -91,7 +91,7 @@ def test_nothing_real_gives_zeros_and_a_gradient_for_every_parameter(case, shape
     assert not any(tensor.any() for tensor in found.values())
 
 
-@each_case(lambda case: not case.ids)
+@each_case(lambda case: not case.ids, users=True)
 def test_nan_in_a_real_token_shows_in_its_own_row_only(case, path):
     layer, x = case.build().eval(), case.input(HOLES)
     clean = layer(x, HOLES)
@@ -107,7 +107,7 @@ def test_nan_in_a_real_token_shows_in_its_own_row_only(case, path):
     )
 
 
-@each_case()
+@each_case(users=True)
 def test_every_mask_dtype_gives_the_same_result(case, path):
     layer, x = case.build().eval(), case.input(HOLES)
     expected = layer(x, HOLES)
@@ -152,7 +152,7 @@ def test_a_forward_pass_changes_nothing_and_calls_each_part_once(case, padding, 
     assert again <= {"score_bias", "model.embedding"} or isinstance(layer, ml.Sequencewise)
 
 
-@each_case()
+@each_case(users=True)
 def test_training_works_after_inference_mode(case, path):
     layer, x = case.build().eval(), case.input(HOLES)
     with torch.inference_mode():

@@ -4,17 +4,22 @@ import copy
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import maskedlayers as ml
-from tests.cases import CASES, DIM, alone, close, poison, results
+from tests.cases import CASES, DIM, USERS, alone, close, each_document, poison, results
 from tests.conftest import PATHS, force
 
-FLOATS = {name: case.make() for name, case in CASES.items() if not case.ids}
+EVERY = CASES | USERS
+FLOATS = {name: case.make() for name, case in EVERY.items() if not case.ids}
 POOLS = [name for name, layer in FLOATS.items() if layer.ends_time]
 LAYERS = [name for name in FLOATS if name not in POOLS]
-CHUNKED = [name for name in LAYERS if CASES[name].causal and FLOATS[name].takes_cache]
+CHUNKED = [name for name in LAYERS if EVERY[name].causal and FLOATS[name].takes_cache]
+# Users' layers come up as often as ours here. The stack must keep each token in its slot.
+PACKED = [name for name in USERS if name in LAYERS and USERS[name].documents] + [
+    *("encoder_block", "llama_block", "learned", "conv_same", "residual")
+]
 quick = settings(max_examples=150, derandomize=True, database=None, deadline=None)
 
 
@@ -23,10 +28,10 @@ def problems(draw, names, pools=()):
     torch.manual_seed(draw(st.integers(0, 999)))
     stack = ml.MaskedSequential()
     for name in draw(st.lists(st.sampled_from(names), min_size=1, max_size=4)):
-        stack.append(CASES[name].build())
+        stack.append(EVERY[name].build())
         stack.append(torch.nn.Linear(stack[-1](torch.randn(1, 5, DIM)).shape[-1], DIM))
     if pool := draw(st.sampled_from([None, *pools])):
-        stack.append(CASES[pool].build())
+        stack.append(EVERY[pool].build())
     batch, time = draw(st.integers(1, 4)), draw(st.integers(0, 10))
     mask = (torch.rand(time, batch) < draw(st.sampled_from([0.2, 0.6, 0.9, 1.0]))).T
     x = poison(torch.randn(batch, time, DIM), mask, draw(st.sampled_from([torch.nan, -torch.inf])))
@@ -69,3 +74,17 @@ def test_any_chunks_equal_the_full_pass(problem, cuts):
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
         force(path, patch)
         close(torch.cat([stack(*chunk, cache=cache) for chunk in chunks], 1), expected)
+
+
+@settings(quick, max_examples=60)
+@given(problems(PACKED, POOLS))
+def test_packed_documents_equal_each_alone(problem):
+    stack, x, mask, path = problem
+    assume(mask.any())
+    stack, x = stack.double(), x.double()
+    documents = torch.randint(1, 3, mask.shape) * mask
+    layout = ml.Layout(mask, documents=documents)
+    expected = results(lambda x: each_document(stack, x, documents), stack, x)
+    with pytest.MonkeyPatch.context() as patch:
+        force(path, patch)
+        close(results(lambda x: stack(x, layout), stack, x), expected, 1e-8)

@@ -24,7 +24,7 @@ def gpt(**options):
     return GPT(11, 8, num_heads=2, num_layers=2, **options)
 
 
-@each_case(chunks_well)
+@each_case(chunks_well, users=True)
 @pytest.mark.parametrize("sizes", [[1] * 7, [3, 4], [0, 2, 0, 1, 4]], ids=str)
 @pytest.mark.parametrize("padding", MASKS)
 def test_chunks_equal_the_full_pass(case, sizes, padding, path, device):
@@ -160,3 +160,32 @@ def test_the_first_turn_can_be_taken_back():
     first = model(tokens, cache=cache)
     cache.truncate(before)
     close(model(tokens, cache=cache), first)
+
+
+def test_remember_keeps_a_copy_of_the_callers_tensors():
+    layer, cache, buffer = nn.Identity(), ml.KVCache(), torch.ones(2, 3)
+    cache.remember(layer, torch.ones(2, 1), (buffer, buffer[:, 0]))
+    buffer.fill_(7)
+    recalled = cache.recall(layer, (torch.zeros(2, 3), torch.zeros(2)))
+    close(recalled, (torch.ones(2, 3), torch.ones(2)), 0)
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_nan_in_one_row_is_not_cached_in_anothers_padding(gradients, path):
+    layer, x, cache = ml.CausalSelfAttention(8, 2), torch.randn(2, 4, 8), ml.KVCache()
+    x[0, 0] = torch.nan  # Where padding needs a stand-in, this token is the one.
+    with torch.set_grad_enabled(gradients):
+        layer(x[:, :3], ml.lengths_to_mask([3, 1]), cache=cache)
+        close(layer(x[:, 3:], cache=cache)[1], layer(x[1:, [0, 3]])[0, 1:])
+
+
+@torch.no_grad()
+def test_a_forgetting_cache_goes_back_as_far_as_it_still_sees_and_no_further(path):
+    layer, cache = ml.CausalSelfAttention(8, 2, window=3), ml.KVCache(forget=True)
+    x = torch.randn(1, 44, 8)
+    layer(x[:, :40], cache=cache)  # It keeps tokens 38 and 39, which token 40 sees.
+    layer(x[:, 40:], cache=cache)
+    with pytest.raises(ValueError, match="no longer knows"):
+        cache.truncate(39)
+    cache.truncate(40)
+    close(layer(x[:, 40:], cache=cache), layer(x)[:, 40:])
