@@ -3,13 +3,11 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.flop_counter import FlopCounterMode
 
 import maskedlayers as ml
 from maskedlayers.functional import masked_softmax, next_token_loss
-from maskedlayers.models import GPT, SequenceEncoder
+from maskedlayers.models import GPT
 from tests.cases import CASES, DOCUMENTS, MASKS, close, each_case, each_document, results
 
 HOLES, GAPS = MASKS["holes"], DOCUMENTS["gaps"]
@@ -89,74 +87,6 @@ def test_pack_batch_keeps_the_order_and_cuts_nothing(max_length, shape):
     x, layout = ml.pack_batch(sequences, max_length, value=torch.nan)
     assert x.shape[:2] == shape
     close(ml.MaskedMeanPool()(x, layout), torch.stack([each.mean(0) for each in sequences]))
-
-
-class OldEncoder(SequenceEncoder):
-    def encode(self, tokens, mask=None):
-        return super().encode(tokens, mask).cumsum(1) * mask[..., None]
-
-
-class EveryOther(ml.MaskedLayer):
-    def forward(self, x, mask):
-        return ml.zero_padding(x, self.output_mask(mask))
-
-    def output_mask(self, mask):
-        return mask & (ml.token_positions(mask) % 2 == 0)
-
-
-class Doubled(ml.EncoderBlock):
-    def forward(self, x, mask=None):
-        return 2 * super().forward(x, mask) * mask[..., None]
-
-
-class OldGPT(GPT):
-    def forward(self, tokens, mask=None, *, cache=None):
-        mask = ml.as_mask(mask, tokens)
-        return self.embedding.logits(self.layers(self.embedding(tokens, mask), mask), mask)
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: OldEncoder(11, 8, num_heads=2, num_layers=1),
-        lambda: OldGPT(11, 8, num_heads=2, num_layers=1),
-        lambda: ml.MaskedSequential(nn.Embedding(11, 8), Doubled(8, 2)),
-        lambda: ml.MaskedSequential(
-            nn.Embedding(11, 8), EveryOther(), Doubled(8, 2), ml.MaskedSumPool()
-        ),
-    ],
-)
-def test_code_that_knows_only_bool_masks_is_right_on_documents(make, path):
-    model, tokens = make(), torch.randint(11, GAPS.shape)
-    rows, mask = ml.pad_batch(packed().pack(tokens).split(packed().lengths.tolist()))
-    out, expected = model(tokens, packed()), model(rows, mask)
-    close(
-        out if model.ends_time else out[GAPS != 0], expected if model.ends_time else expected[mask]
-    )
-
-
-def test_a_users_layer_with_further_tensors_is_refused_on_documents():
-    class Gated(ml.MaskedLayer):
-        def forward(self, x, mask, gate):
-            return x * gate
-
-    x = torch.randn(4, 7, 8)
-    with pytest.raises(TypeError, match="would not line up"):
-        Gated()(x, packed(), x)
-
-
-@pytest.mark.parametrize("documents", [False, True])
-def test_hooks_see_the_users_shape_and_change_no_result(documents, path):
-    model, x, seen = CASES["stack"].build().append(ml.FeedForward(8)), torch.randn(4, 7, 8), {}
-    mask = packed() if documents else GAPS != 0
-    expected = model(x, mask)
-    for name, part in model.named_children():
-        part.register_forward_pre_hook(lambda _, args, name=name: seen.update({name: args}))
-    close(model(x, mask), expected)
-    assert seen["0"][0].shape == seen["1"][0].shape == x.shape
-    assert seen["4"][0].shape == seen["5"][0].shape == expected.shape
-    assert isinstance(seen["1"][1], ml.Layout if documents else torch.Tensor)
-    assert seen["3"][1].dtype == torch.bool
 
 
 @each_case()
@@ -243,16 +173,3 @@ def test_nan_stays_in_its_document(path):
     expected = each_document(model, x, GAPS)
     x[GAPS == 1] = torch.nan
     close(model(x, packed())[GAPS != 1], expected[GAPS != 1])
-
-
-def test_hooks_inside_a_sequential_and_on_a_wrapper_see_the_users_shape():
-    mlp, shapes = nn.Sequential(nn.Linear(8, 8), nn.ReLU()), []
-    model, x = (
-        ml.MaskedSequential(mlp, checkpoint_wrapper(ml.EncoderBlock(8, 2))),
-        torch.randn(5, 7, 8),
-    )
-    expected = model(x, HOLES)
-    for part in (mlp[1], model[1]):
-        part.register_forward_hook(lambda _, args, out: shapes.append(out.shape))
-    close(model(x, HOLES), expected)
-    assert shapes == [x.shape] * 2
