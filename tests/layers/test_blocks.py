@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import maskedlayers as ml
-from tests.cases import MASKS, close
+from tests.cases import MASKS, close, poison
 
 HOLES = MASKS["holes"]
 
@@ -76,3 +76,43 @@ def test_a_norm_with_berts_eps_has_finite_gradients_in_float16(norm_first, path)
 def test_a_branch_that_would_broadcast_is_refused():
     with pytest.raises(ValueError, match="keep the shape"):
         ml.EncoderBlock(8, 2, feed_forward=nn.Linear(8, 1))(torch.randn(2, 3, 8))
+
+
+@pytest.mark.parametrize("kind", [ml.EncoderBlock, ml.DecoderBlock])
+@pytest.mark.parametrize("branch", ["attention", "cross_attention", "feed_forward"])
+def test_dropout_acts_on_each_branch_and_only_in_training(kind, branch):
+    class Constant(ml.MaskedLayer):
+        def __init__(self, value):
+            super().__init__()
+            self.value = value
+
+        def forward(self, x, mask=None, *, context=None, context_mask=None):
+            return torch.full_like(x, self.value)
+
+    names = ["attention", "cross_attention", "feed_forward"]
+    block = kind(8, dropout=0.75, **{name: Constant(name == branch) for name in names})
+    x = torch.zeros(5, 7, 8)
+    assert block(x, HOLES, context=x)[HOLES].unique().tolist() == [0, 4]
+    assert block.eval()(x, HOLES, context=x)[HOLES].unique().tolist() == [1]
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_a_masked_norm_takes_its_statistics_from_each_rows_real_tokens(norm_first, path):
+    block = ml.EncoderBlock(8, 2, norm=ml.MaskedGroupNorm(2, 8), norm_first=norm_first)
+    x = poison(torch.randn(5, 7, 8), HOLES)
+    out = block(x, HOLES)
+
+    def norm(row):
+        return F.group_norm(row.mT, 2).mT
+
+    for i in (0, 1, 3, 4):
+        row = x[i, HOLES[i]][None]
+        for part in (block.attention, block.feed_forward):
+            row = row + part(norm(row)) if norm_first else norm(row + part(row))
+        close(out[i, HOLES[i]], row[0])
+
+
+def test_a_masked_batch_norm_counts_only_real_tokens(path):
+    block, x = ml.EncoderBlock(8, 2, norm=ml.MaskedBatchNorm(8)), torch.randn(5, 7, 8)
+    block(poison(x, HOLES), HOLES)
+    close(block.attention_norm.running_mean, 0.1 * x[HOLES].mean(0))

@@ -94,3 +94,18 @@ def test_torchs_tools_still_reach_the_rnn(tool, bidirectional, path):
     after = rnn(x, HOLES)
     assert not torch.allclose(after, before)
     close(after, alone(rnn, x, HOLES))
+
+
+@pytest.mark.parametrize("bidirectional", [False, True])
+@pytest.mark.parametrize("training", [False, True], ids=["eval", "train"])
+@pytest.mark.parametrize("lengths", [[5, 5], [5, 2, 3], [9, 300, 150]], ids=str)
+def test_dropout_acts_as_torchs_does_between_layers_in_training(
+    lengths, training, bidirectional, path
+):
+    gru = nn.GRU(4, 3, 2, dropout=1.0, bidirectional=bidirectional)  # So nothing is left to chance.
+    rnn, mask = ml.MaskedRNN(gru).train(training), ml.lengths_to_mask(lengths)
+    x = poison(torch.randn(*mask.shape, 4), mask)
+    out, state = rnn.forward_with_state(x, mask)
+    close(rnn(x, mask), out)
+    for row, real in enumerate(mask):  # The first layer's state shows what that layer was given.
+        close((out[row, real], state[:, row]), gru(x[row, real]))
