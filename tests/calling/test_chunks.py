@@ -147,3 +147,14 @@ def test_a_part_whose_past_its_owner_keeps_may_go_without_the_cache():
 
     layer, x = WithTail(causal_conv()), torch.randn(2, 7, 8)
     close(in_chunks(layer, x, None), layer.part(x))
+
+
+def test_the_state_that_a_parent_class_keeps_excuses_no_other_part():
+    class RNNThenConv(ml.MaskedRNN):
+        def forward(self, x, mask=None, *, cache=None):
+            return self.conv(super().forward(x, mask, cache=cache), mask)
+
+    layer = RNNThenConv(nn.GRU(8, 8))
+    layer.conv = causal_conv()
+    with pytest.raises(TypeError, match="its part 'conv', a MaskedConv1d"):
+        in_chunks(layer, torch.randn(5, 7, 8), HOLES)

@@ -92,3 +92,10 @@ def test_a_stack_of_only_our_layers_packs_once(storage):
     with Spy():
         out = stack(x, mask)
     assert [id(each) for each in moves] == [id(out)]
+
+
+def test_a_pre_hook_on_a_wrapper_sees_the_users_shape():
+    wrapper, shapes = checkpoint_wrapper(ml.FeedForward(8)), []
+    wrapper.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape))
+    ml.MaskedSequential(wrapper)(torch.randn(5, 7, 8), HOLES)
+    assert shapes == [(5, 7, 8)]

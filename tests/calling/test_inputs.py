@@ -243,3 +243,30 @@ def test_the_gpt_takes_a_target_mask_in_a_stack(nested, storage, path):
     expected = F.cross_entropy(torch.cat(logits), torch.cat(sequences)[torch.cat(marks)])
     stacked = stack(stack(model)) if nested else stack(model)
     close(stacked(*stored(sequences, storage), target_mask=stored(marks, storage)[0]), expected)
+
+
+@each_storage
+def test_a_subclass_that_passes_keywords_on_adds_its_inputs_to_its_parents(storage):
+    class Gated(Decay):
+        per_token, per_sequence = ("gate",), ("shift",)
+
+        def forward(self, x, mask=None, *, gate, shift, **kwargs):
+            return super().forward(x, mask, **kwargs) * gate + shift[:, None, None]
+
+    x, mask, inputs = batch(storage)
+    out = stack(Gated())(x, mask, gate=x, shift=torch.arange(4.0), **inputs)
+    shifts = torch.arange(4.0).repeat_interleave(torch.tensor(LENGTHS))[:, None]
+    close(real(out, mask), real(Decay()(x, mask, **inputs) * x, mask) + shifts)
+
+
+@each_storage
+def test_a_per_sequence_input_reaches_a_layer_after_the_pool(storage):
+    class Head(ml.MaskedLayer):
+        per_sequence = ("scale",)
+
+        def forward(self, x, mask=None, *, scale):
+            return x * scale[:, None]
+
+    sequences, scale = vectors(8), torch.randn(4)
+    out = stack(ml.MaskedSumPool(), Head())(*stored(sequences, storage), scale=scale)
+    close(out, torch.stack([each.sum(0) for each in sequences]) * scale[:, None])

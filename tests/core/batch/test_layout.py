@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import maskedlayers as ml
 from maskedlayers.functional import masked_softmax, next_token_loss
 from maskedlayers.models import GPT
-from tests.cases import CASES, DOCUMENTS, MASKS, close, each_case, each_document, results
+from tests.cases import CASES, DOCUMENTS, MASKS, alone, close, each_case, each_document, results
 
 HOLES, GAPS = MASKS["holes"], DOCUMENTS["gaps"]
 
@@ -173,3 +173,31 @@ def test_nan_stays_in_its_document(path):
     expected = each_document(model, x, GAPS)
     x[GAPS == 1] = torch.nan
     close(model(x, packed())[GAPS != 1], expected[GAPS != 1])
+
+
+def test_the_mask_of_packed_documents_is_a_plain_mask_of_rows():
+    mask = packed(torch.tensor([[1, 1, 2, 2, 0]])).mask
+    assert ml.as_layout(mask, torch.ones(1, 5, 1)).lengths.tolist() == [4]
+
+
+def test_narrowing_a_layout_keeps_a_document_that_ends_up_empty():
+    layout, keep = packed(torch.tensor([[1, 2, 2, 1, 1]])), torch.tensor([[1, 0, 0, 1, 1]])
+    for narrow in (layout & keep, keep & layout):
+        assert ml.MaskedSumPool()(torch.ones(1, 5, 1), narrow).tolist() == [[1], [0], [2]]
+
+
+def test_layers_that_see_different_keys_can_share_a_layout(path):
+    layout, x = ml.Layout(HOLES), torch.randn(5, 7, 8)
+    for kind in (ml.SelfAttention, ml.CausalSelfAttention):
+        for window in (2, 3, None):
+            layer = kind(8, 2, window=window)
+            close(layer(x, layout), alone(layer, x, HOLES))
+
+
+def test_one_layout_can_attend_to_contexts_of_different_lengths(path):
+    mask, x, context = MASKS["right"], torch.randn(4, 7, 8), torch.randn(4, 4, 8)
+    layer, layout = ml.CrossAttention(8, 2), ml.Layout(mask)
+    for lengths in ([1, 2, 3, 4], [4, 3, 2, 1]):
+        out = layer(x, layout, context=context, context_mask=ml.lengths_to_mask(lengths))
+        for i, length in enumerate(lengths):
+            close(out[i, mask[i]], layer(x[i, mask[i]][None], context=context[i, :length][None])[0])

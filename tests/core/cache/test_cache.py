@@ -189,3 +189,13 @@ def test_a_forgetting_cache_goes_back_as_far_as_it_still_sees_and_no_further(pat
         cache.truncate(39)
     cache.truncate(40)
     close(layer(x[:, 40:], cache=cache), layer(x)[:, 40:])
+
+
+@pytest.mark.parametrize("name", ["decoder_block", "gru", "conv_causal", "users"])
+def test_detaching_keeps_the_past_and_stops_its_gradient(name):
+    layer, x, cache = CASES[name].build(), torch.randn(2, 6, 8, requires_grad=True), ml.KVCache()
+    layer(x[:, :3], cache=cache)
+    out = layer(x[:, 3:], cache=cache.detach_())
+    close(out, layer(x)[:, 3:])
+    out.sum().backward()
+    assert x.grad.any(2).tolist() == [[False] * 3 + [True] * 3] * 2
