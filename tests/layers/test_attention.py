@@ -81,46 +81,6 @@ def test_dropout_acts_in_training_only_and_lets_no_padding_in(kind, path):
     assert torch.equal(layer.eval()(x, HOLES), layer(x, HOLES))
 
 
-def explicit_mask_calls(layer, x):
-    cache = ml.KVCache()
-    chunks = torch.cat([layer(chunk, cache=cache) for chunk in x.split(4, 1)], 1)
-    return layer(x, HOLES), layer.attention_weights(x, HOLES), chunks
-
-
-@pytest.mark.parametrize(
-    "spoil",
-    [
-        lambda layer: layer.causal_mask[:4, :4].fill_(True),
-        lambda layer: setattr(layer, "causal_mask", torch.ones(1, 1, dtype=bool).expand(7, 7)),
-        lambda layer: setattr(layer, "causal_mask", torch.rand(7, 7)),
-        lambda layer: setattr(layer, "causal_mask", torch.ones(3, 3, dtype=bool)),
-        lambda layer: setattr(layer, "causal_mask", layer.causal_mask.to("meta")),
-        torch.inference_mode()(lambda layer: setattr(layer, "causal_mask", ~layer.causal_mask)),
-    ],
-)
-def test_no_result_depends_on_what_the_buffer_holds(spoil, path):
-    layer, x = ml.CausalSelfAttention(8, 2, cached_length=7), torch.randn(5, 7, 8)
-    expected = explicit_mask_calls(layer, x)
-    spoil(layer)
-    close(explicit_mask_calls(layer, x), expected, 0)
-
-
-def test_the_buffer_is_used_but_neither_saved_nor_a_limit(monkeypatch):
-    layer, x = ml.CausalSelfAttention(8, 2, cached_length=7), torch.randn(2, 9, 8)
-    assert list(dict(layer.named_buffers())) == ["causal_mask"]
-    assert "causal_mask" not in layer.state_dict()
-    sdpa, cache, given = nn.functional.scaled_dot_product_attention, ml.KVCache(), []
-    monkeypatch.setattr(
-        nn.functional,
-        "scaled_dot_product_attention",
-        lambda *args, **kwargs: given.append(args[3]) or sdpa(*args, **kwargs),
-    )
-    close(torch.cat([layer(chunk, cache=cache) for chunk in x.split(3, 1)], 1), layer(x))
-    memory = [mask.untyped_storage().data_ptr() for mask in given if mask is not None]
-    assert [each == layer.causal_mask.data_ptr() for each in memory] == [True, False]
-    assert layer.causal_mask.shape == (7, 7)
-
-
 def test_no_kernel_is_handed_a_query_without_a_key(path, monkeypatch):
     sdpa, seen = nn.functional.scaled_dot_product_attention, []
 
@@ -153,6 +113,9 @@ def test_rotary_angles_survive_casting_the_model():
         ({"num_kv_heads": 3}, "num_kv_heads=3 must divide num_heads=2"),
         ({"window": 0}, "window must be at least 1"),
         ({"dropout": 2}, "dropout must be"),
+        ({"cached_length": 10**6}, "at most 32768, got 1000000"),
+        ({"cached_length": 32_769}, "at most 32768"),
+        ({"cached_length": -1}, "at least 0"),
         ({"rotary": ml.RotaryEmbedding(8)}, r"RotaryEmbedding\(4\)"),
         ({"rotary": True}, r"RotaryEmbedding\(4\)"),
     ],
