@@ -327,5 +327,5 @@ def install():
         register(name, composite)
         register(name, composite, dispatch_key="AutogradPrivateUse1")
     fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
-    for name in ("conv1d", "linear", "matmul", "scaled_dot_product_attention"):
+    for name in ("conv1d", "conv2d", "linear", "matmul", "scaled_dot_product_attention"):
         register(name, partial(_autocast, getattr(aten, name)), dispatch_key="AutocastPrivateUse1")
