@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from maskedlayers.core import modes
+from maskedlayers.core import linear, modes
 from maskedlayers.core.attention import buckets
 from maskedlayers.core.batch import ragged, reading, reductions
 from tests.accelerator import device as simulated
@@ -29,6 +29,20 @@ def force(path, patch):
         patch.setattr(modes, "COMPILES_UNKNOWN_SIZES", False)
         for module in (torch.cpu, getattr(torch, simulated.NAME, torch.cuda)):
             patch.setattr(module, "is_current_stream_capturing", lambda: True, raising=False)
+
+
+def force_faster_products(patch):
+    """Multiply tiny inputs as large ones are on AMD. The list gets each such product's weight."""
+    taken = []
+
+    def noting(form):
+        return lambda x, weight, bias: taken.append(weight) or form(x, weight, bias)
+
+    sizes = {"_FEW_TOKENS": 2, "_SLICE": 3, "_LARGE_WEIGHT": 1, "_LARGE_PRODUCT": 1}
+    forms = {name: noting(getattr(linear, name)) for name in ("_by_convolution", "_in_slices")}
+    for name, value in {"_AMD_WITH_AVX512": True, **sizes, **forms}.items():
+        patch.setattr(linear, name, value)
+    return taken
 
 
 @pytest.fixture(params=PATHS)

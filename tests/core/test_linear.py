@@ -1,10 +1,42 @@
+"""The faster products are the product, and nothing but a clock can tell that they ran."""
+
+import copy
+from functools import partial
+
+import peft
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import maskedlayers as ml
 from maskedlayers.core import linear
-from tests.cases import close
+from tests.cases import CASES, MASKS, close, poison, results
+from tests.conftest import force_faster_products
+
+HOLES = MASKS["holes"]
+with_and_without_gradients = pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+
+
+@pytest.fixture
+def taken(monkeypatch):
+    """The weights of the products that took a faster form."""
+    return force_faster_products(monkeypatch)
+
+
+def batch():
+    return ml.FeedForward(8), poison(torch.randn(5, 7, 8), HOLES)
+
+
+def by_hand(layer, x, up=1, down=1):
+    """A `FeedForward` without `F.linear`, with the result of each projection scaled."""
+    hidden = up * (x[HOLES] @ layer.up_proj.weight.T + layer.up_proj.bias)
+    out = down * (F.gelu(hidden) @ layer.down_proj.weight.T + layer.down_proj.bias)
+    return torch.zeros_like(x).index_put((HOLES,), out)
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 4, 5, 64, 65, 900])
@@ -16,12 +48,250 @@ def test_every_form_of_the_product_is_the_product(tokens, size, bias, monkeypatc
     close(linear.apply_linear(layer, x), layer.double()(x.double()))
 
 
-@torch.no_grad()
-def test_a_linear_layer_that_somebody_watches_is_called():
-    layer, calls = ml.FeedForward(256), []
-    layer.up_proj.register_forward_hook(lambda *_: calls.append("own"))
-    layer(torch.randn(1, 1, 256))
-    with nn.modules.module.register_module_forward_hook(lambda m, *_: calls.append(m)):
-        layer(torch.randn(1, 1, 256))
-    assert calls[0] == "own"
-    assert layer.down_proj in calls
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("amd", [False, True])
+@with_and_without_gradients
+def test_a_large_product_reaches_onednn_only_where_that_is_faster(amd, mode, monkeypatch):
+    monkeypatch.setattr(linear, "_AMD_WITH_AVX512", amd)
+    layer, x = ml.FeedForward(256), torch.randn(2, 200, 256)
+    with mode(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as run:
+        layer(x)
+    names = [event.name for event in run.events()]
+    assert (names.count("aten::mkldnn_convolution"), names.count("aten::addmm")) == (
+        (2, 0) if amd else (0, 2)
+    )
+
+
+@pytest.mark.parametrize("name", ["gated", "encoder_block", "llama_block", "cross", "stack", "gpt"])
+@pytest.mark.parametrize("padding", ["full", "holes"])
+def test_outputs_and_gradients_are_those_of_float64(name, padding, taken):
+    layer, mask = CASES[name].build(), MASKS[padding]
+    x, twin = poison(CASES[name].input(mask), mask), copy.deepcopy(layer).double()
+    expected = results(lambda x: twin(x, mask), twin, x if CASES[name].ids else x.double())
+    assert taken == []
+    close(results(lambda x: layer(x, mask), layer, x), expected)
+    weights = [part.weight for part in layer.modules() if isinstance(part, nn.Linear)]
+    weights += [layer.embedding.weight] if name == "gpt" else []
+    assert sorted(map(id, taken)) == sorted(map(id, weights))
+
+
+def test_second_derivatives_are_right(taken):
+    layer, x = batch()
+    leaves = [x.requires_grad_(), *layer.parameters()]
+
+    def second(out):
+        first = torch.autograd.grad(out.sin().sum(), leaves, create_graph=True)
+        return torch.autograd.grad(sum(each.square().sum() for each in first), leaves)
+
+    close(second(layer(x, HOLES)), second(by_hand(layer, x)))
+    assert len(taken) == 2
+
+
+@with_and_without_gradients
+@pytest.mark.parametrize("tokens", [2, 64], ids=["many", "few"])
+def test_forward_derivatives_are_right(mode, tokens, taken, monkeypatch):
+    monkeypatch.setattr(linear, "_FEW_TOKENS", tokens)
+    layer, x = batch()
+    with mode(), forward_ad.dual_level():
+        x = forward_ad.make_dual(x, torch.randn_like(x))
+        close(*(tuple(forward_ad.unpack_dual(y)) for y in (layer(x, HOLES), by_hand(layer, x))))
+    assert len(taken) == (0 if tokens == 64 and mode is torch.enable_grad else 2)
+
+
+def test_torch_func_is_right(taken):
+    layer, x = batch()
+    runs = partial(layer, mask=HOLES), partial(by_hand, layer)
+    close(*(torch.func.jvp(run, (x,), (torch.ones_like(x),)) for run in runs))
+
+
+@pytest.mark.parametrize("switch", ["autocast", "mkldnn"])
+@pytest.mark.parametrize("tokens", [2, 64], ids=["many", "few"])
+@with_and_without_gradients
+def test_autocast_and_torchs_switch_turn_it_off(switch, tokens, mode, taken, monkeypatch):
+    monkeypatch.setattr(linear, "_FEW_TOKENS", tokens)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", switch != "mkldnn")
+    layer, x = batch()
+    with mode(), torch.autocast("cpu", torch.bfloat16, enabled=switch == "autocast"):
+        found, expected = layer(x, HOLES)[HOLES], layer.down_proj(F.gelu(layer.up_proj(x[HOLES])))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert taken == []
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("default_device", [False, True])
+def test_checkpointing_computes_the_same_again(reentrant, default_device, taken):
+    block, x = CASES["decoder_block"].build(), torch.randn(5, 7, 8, requires_grad=True)
+    twin, wide = copy.deepcopy(block).double(), x.detach().double().requires_grad_()
+    twin(wide, HOLES).sin().sum().backward()
+    with torch.device("cpu") if default_device else torch.enable_grad():
+        checkpoint(block, x, HOLES, use_reentrant=reentrant).sin().sum().backward()
+    close(*([t.grad for t in (y, *m.parameters())] for y, m in ((x, block), (wide, twin))))
+    assert len(taken) == 12
+
+
+@pytest.mark.parametrize("until", ["forward", "backward"])
+def test_checkpointing_works_under_a_torch_function_mode(until, taken):
+    layer, x = batch()
+    with Doubling(torch.sin):
+        out = checkpoint(layer, x, HOLES, use_reentrant=False).square().sum()
+        if until == "backward":
+            out.backward()
+    if until == "forward":
+        out.backward()
+    expected = torch.autograd.grad(by_hand(layer, x).square().sum(), list(layer.parameters()))
+    close([each.grad for each in layer.parameters()], list(expected))
+
+
+def test_it_saves_no_more_for_the_backward_pass_than_torchs_product(taken, monkeypatch):
+    def saved_bytes():
+        sizes = {}
+
+        def keep(tensor):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            _graph = block(x, HOLES)
+        return sum(sizes.values())
+
+    block, x = ml.EncoderBlock(8, 2), torch.randn(5, 7, 8, requires_grad=True)
+    faster = saved_bytes()
+    monkeypatch.setattr(linear, "_AMD_WITH_AVX512", False)
+    assert faster <= saved_bytes()
+    assert len(taken) == 6
+
+
+def test_the_flops_are_the_same(taken):
+    layer, x = batch()
+    with FlopCounterMode(display=False) as counter:
+        layer(x, HOLES)
+    assert counter.get_total_flops() == 2 * 2 * int(HOLES.sum()) * 8 * 32
+
+
+@pytest.mark.parametrize("dora", [False, True])
+def test_an_adapter_is_used_and_trained(dora, taken):
+    config = peft.LoraConfig(
+        target_modules=["q_proj", "up_proj"], init_lora_weights=False, use_dora=dora
+    )
+    tuned, x = peft.get_peft_model(CASES["encoder_block"].build(), config), torch.randn(5, 7, 8)
+    twin = copy.deepcopy(tuned).double()
+    found = results(lambda x: tuned(x, HOLES), tuned, x)
+    close(found, results(lambda x: twin(x, HOLES), twin, x.double()))
+    assert all(gradient.any() for gradient in found.values())
+    assert len(taken) >= 6
+
+
+@pytest.mark.parametrize("scope", ["own", "global"])
+@pytest.mark.parametrize(
+    "kind", ["forward_pre_hook", "forward_hook", "full_backward_pre_hook", "full_backward_hook"]
+)
+def test_a_hook_sees_and_changes_what_it_would(scope, kind, taken):
+    (layer, x), seen = batch(), []
+
+    def hook(module, *values):
+        if module is not layer.up_proj:
+            return None
+        seen.append(values)
+        return 2 * values[1] if kind == "forward_hook" else (2 * values[0][0],)
+
+    def plain(x):
+        out = layer.down_proj(F.gelu(layer.up_proj(x[HOLES])))
+        return torch.zeros_like(x).index_put((HOLES,), out)
+
+    own, everyones = (layer.up_proj, "register_"), (nn.modules.module, "register_module_")
+    home, prefix = own if scope == "own" else everyones
+    with getattr(home, prefix + kind)(hook):
+        close(results(lambda x: layer(x, HOLES), layer, x), results(plain, layer, x))
+    ours, theirs = seen
+    close(ours, theirs)
+
+
+def doubled(function):
+    return lambda *args, **kwargs: 2 * function(*args, **kwargs)
+
+
+class DoubledLinear(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class DoublingTensor(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        out = super().__torch_function__(func, types, args, kwargs)
+        return 2 * out if func is F.linear else out
+
+
+class Doubling(TorchFunctionMode):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **kwargs or {})
+        return 2 * out if func is self.function else out
+
+
+@pytest.mark.parametrize("tokens", [2, 64], ids=["many", "few"])
+@with_and_without_gradients
+class TestWhateverWouldSeeALinearLayerStillDoes:
+    @pytest.fixture(autouse=True)
+    def setting(self, tokens, mode, taken, monkeypatch):
+        monkeypatch.setattr(linear, "_FEW_TOKENS", tokens)
+        with mode():
+            yield
+
+    @pytest.mark.parametrize(
+        ("home", "name"), [(nn.Linear, "forward"), (nn.Linear, "__call__"), (F, "linear")]
+    )
+    def test_a_patch_of_torch(self, home, name, monkeypatch):
+        layer, x = batch()
+        monkeypatch.setattr(home, name, doubled(getattr(home, name)))
+        close(layer(x, HOLES), by_hand(layer, x, 2, 2))
+
+    def test_a_patch_of_torch_reaches_the_tied_head(self, monkeypatch):
+        embedding, x = ml.TokenEmbedding(11, 8), torch.randn(2, 7, 8)
+        monkeypatch.setattr(F, "linear", doubled(F.linear))
+        close(embedding.logits(x), 2 * x @ embedding.weight.T)
+
+    def test_a_patch_of_one_layer(self):
+        layer, x = batch()
+        layer.up_proj.forward = doubled(layer.up_proj.forward)
+        close(layer(x, HOLES), by_hand(layer, x, up=2))
+
+    def test_a_subclass(self):
+        layer, x = batch()
+        layer.down_proj = DoubledLinear(32, 8)
+        close(layer(x, HOLES), by_hand(layer, x, down=2))
+
+    def test_a_parametrization(self):
+        layer, x = batch()
+        nn.utils.parametrize.register_parametrization(layer.up_proj, "weight", nn.Softplus())
+        close(layer(x, HOLES), by_hand(layer, x))
+
+    @pytest.mark.parametrize("name", ["weight", "bias"])
+    def test_a_parameter_of_a_tensor_subclass(self, name):
+        layer, x = batch()
+        expected, old = by_hand(layer, x, down=2), getattr(layer.down_proj, name)
+        setattr(layer.down_proj, name, nn.Parameter(old.detach().as_subclass(DoublingTensor)))
+        close(layer(x, HOLES).as_subclass(torch.Tensor), expected)
+
+    def test_an_input_of_a_tensor_subclass(self):
+        layer, x = batch()
+        found = layer(x.as_subclass(DoublingTensor), HOLES)
+        close(found.as_subclass(torch.Tensor), by_hand(layer, x, 2, 2))
+
+    def test_a_torch_function_mode(self):
+        layer, x = batch()
+        with Doubling(F.linear):
+            found = layer(x, HOLES)
+        close(found, by_hand(layer, x, 2, 2))
+
+
+def test_a_product_that_fails_leaves_torch_as_it_was(taken):
+    layer, x = batch()
+    layer.up_proj.register_forward_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        layer(x, HOLES)
+    layer.down_proj(torch.randn(9, 32))
+    assert len(taken) == 1

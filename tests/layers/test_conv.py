@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import maskedlayers as ml
-from tests.cases import MASKS, close, poison
+from tests.cases import MASKS, close, poison, results
 
 HOLES = MASKS["holes"]
 
@@ -52,3 +52,26 @@ def test_each_row_equals_torchs_convolution(padding, kernel, path):
 def test_options_that_cannot_be_honoured_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         ml.MaskedConv1d(4, 4, 3, **options)
+
+
+@pytest.mark.parametrize(("stride", "padding"), [(1, 2), (2, 0), (3, 1)])
+@pytest.mark.parametrize("longest", [101, 128, 300])
+def test_long_rows_have_torchs_outputs_and_gradients(stride, padding, longest):
+    lengths, conv = [longest, 5, 0, 77, 16], ml.MaskedConv1d(16, 3, 5, stride, padding).double()
+    mask = ml.lengths_to_mask(lengths)
+    x, real = poison(torch.randn(5, longest, 16).double(), mask), conv.output_mask(mask)
+
+    def each_row(x):
+        rows = (x[i, :n].T for i, n in enumerate(lengths) if n)
+        return torch.cat([F.conv1d(row, conv.weight, conv.bias, stride, padding).T for row in rows])
+
+    close(results(lambda x: conv(x, mask)[real], conv, x), results(each_row, conv, x), 1e-10)
+
+
+@torch.no_grad()
+def test_new_masks_give_the_kernel_shapes_that_recur(monkeypatch):
+    conv, kernel, shapes = ml.MaskedConv1d(8, 2, 5, padding="same"), F.conv2d, set()
+    monkeypatch.setattr(F, "conv2d", lambda x, *rest: shapes.add(x.shape) or kernel(x, *rest))
+    for _ in range(100):
+        conv(torch.zeros(32, 256, 8), ml.lengths_to_mask(torch.randint(1, 150, (32,)), 256))
+    assert 1 <= len(shapes) <= 12

@@ -81,3 +81,9 @@ def test_group_norm_does_not_magnify_the_rounding_of_a_long_mean(padding):
     x, mask = torch.full((1, 4000 + padding, 1), 101.3), ml.lengths_to_mask([4000], 4000 + padding)
     assert ml.MaskedGroupNorm(1, 1)(x, mask).abs().max() < 1e-5
     assert ml.MaskedStatsPool()(x, mask)[0, 1] < 1e-6
+
+
+@pytest.mark.parametrize("sync", [1, None, object()], ids=["number", "none", "group"])
+def test_sync_takes_only_a_bool(sync):
+    with pytest.raises(TypeError, match=r"sync must be a bool.*process_group="):
+        ml.MaskedBatchNorm(4, sync=sync)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import maskedlayers as ml
-from tests.cases import MASKS, close, poison
+from tests.cases import MASKS, close, poison, results
 
 HOLES = MASKS["holes"]
 
@@ -36,3 +36,21 @@ def test_each_row_equals_torchs_pool(ours, twin, options, ceil_mode, path):
                 expected = torch.zeros(0, 4)
             close(out[row, out_mask[row]], expected, 1e-5)
         assert not out[~out_mask].any()
+
+
+@pytest.mark.parametrize(
+    ("ours", "twin"), [(ml.MaskedMaxPool1d, nn.MaxPool1d), (ml.MaskedAvgPool1d, nn.AvgPool1d)]
+)
+@pytest.mark.parametrize(("size", "stride"), [(1, 1), (2, 2), (3, 1), (3, 2), (2, 5), (9, 1)])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("width", [9, 12])
+def test_padding_on_the_right_reaches_no_output_or_gradient(ours, twin, size, stride, value, width):
+    lengths, pool, plain = [9, 0, 1, 4, 7, 3], ours(size, stride), twin(size, stride)
+    mask = ml.lengths_to_mask(lengths, width)
+    x, real = poison(torch.randn(6, width, 4) - 3, mask, value), pool.output_mask(mask)
+
+    def each_row(x):
+        return torch.cat([plain(x[i, :n].T).T for i, n in enumerate(lengths) if n >= size])
+
+    close(results(lambda x: pool(x, mask)[real], pool, x), results(each_row, pool, x), 1e-5)
+    assert not pool(x, mask)[~real].any()

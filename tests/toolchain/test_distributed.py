@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 import maskedlayers as ml
 from maskedlayers.functional import next_token_loss
 from tests.cases import CASES, close, masks
-from tests.conftest import force
+from tests.conftest import force, force_faster_products
 
 # The first rank has the first two rows, and cuts its batch to a width of 3.
 JOINED = [masks("11100", "10100", "11111", "01111"), masks("00000", "00000", "11111", "00110")]
@@ -104,6 +104,27 @@ def synchronised_batch_norm(rank):
         )
 
 
+def batch_norm_in_groups(rank):
+    alone, both = [dist.new_group([each]) for each in (0, 1)][rank], dist.new_group([0, 1])
+    x = (torch.tensor([[[1.0], [3.0], [torch.nan]]]) + 10 * rank).requires_grad_()
+    for group, mean in ((alone, 2 + 10 * rank), (both, 7)):
+        norm = ml.MaskedBatchNorm(1, momentum=1.0, process_group=group)
+        norm(x, masks("110"))
+        assert norm.running_mean.item() == mean
+    norms = ml.MaskedBatchNorm(1, eps=1, process_group=alone), ml.MaskedBatchNorm(1, eps=1)
+    close(*(torch.autograd.grad(norm(x, masks("110")).exp().sum(), x) for norm in norms))
+    with pytest.raises(TypeError, match="process_group="):
+        ml.MaskedBatchNorm(1, sync=alone)
+
+
+def gpt_with_the_faster_product(rank, shard):
+    with pytest.MonkeyPatch.context() as patch:
+        taken = force_faster_products(patch)
+        gpt_on_documents(rank, shard)
+    # Twelve linear layers, in two passes of the single model and two of the checkpointed one.
+    assert len(taken) >= 4 * 12
+
+
 def worker(rank, store, jobs):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
@@ -119,6 +140,7 @@ def worker(rank, store, jobs):
 def test_two_ranks_equal_one_process(shard, tmp_path):
     if shard and torch.__version__ < (2, 7):
         pytest.skip("FSDP2 needs a GPU there")
-    jobs = [partial(job, shard=shard) for job in (gpt_weighted_by_tokens, gpt_on_documents)]
-    jobs += [] if shard else [synchronised_batch_norm, every_layer_under_ddp]
+    gpts = gpt_weighted_by_tokens, gpt_on_documents, gpt_with_the_faster_product
+    jobs = [partial(job, shard=shard) for job in gpts]
+    jobs += [] if shard else [synchronised_batch_norm, batch_norm_in_groups, every_layer_under_ddp]
     torch.multiprocessing.spawn(worker, (tmp_path / "store", jobs), nprocs=2)
