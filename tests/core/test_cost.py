@@ -113,3 +113,51 @@ def test_a_bias_under_a_window_keeps_memory_linear(path):
 def test_a_strided_convolution_builds_nothing_larger_than_its_input():
     mask = ml.lengths_to_mask([16000, 9000, 300])
     assert traffic(ml.MaskedConv1d(1, 64, 400, stride=160), mask, 1).largest <= mask.numel()
+
+
+@pytest.mark.parametrize("forget", [False, True])
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("bias", [None, ml.ALiBi(2)], ids=["plain", "alibi"])
+@torch.no_grad()
+def test_a_chunk_after_a_past_costs_in_proportion_under_a_window(forget, padded, bias):
+    layer, costs = ml.CausalSelfAttention(8, 2, window=64, score_bias=bias), []
+    for length in (1000, 4000):
+        cache, x = ml.KVCache(forget), torch.randn(2, 200 + length, 8)
+        mask = torch.rand(x.shape[:2]) < (0.9 if padded else 2)
+        layer(x[:, :200], mask[:, :200], cache=cache)
+        with Traffic() as counted:
+            out = layer(x[:, 200:], mask[:, 200:], cache=cache)
+        costs.append(counted)
+        torch.testing.assert_close(out, layer(x, mask)[:, 200:], rtol=1e-4, atol=1e-4)
+    short, long = costs
+    assert long.written < 5 * short.written
+    assert long.largest < 5 * short.largest
+
+
+def tensors_held_by(root):
+    found, waiting = {}, [root]
+    while waiting:
+        if id(each := waiting.pop()) not in found:
+            found[id(each)] = each
+            if isinstance(each, dict | list | tuple):
+                waiting += each.values() if isinstance(each, dict) else each
+            elif type(each).__module__.startswith("maskedlayers."):
+                waiting += vars(each).values()
+    return sum(isinstance(each, torch.Tensor) for each in found.values())
+
+
+@pytest.mark.parametrize("role", ["queries", "context", "chunk"])
+@torch.no_grad()
+def test_a_layout_that_is_kept_does_not_grow(role):
+    kept, x, held = ml.Layout(ml.lengths_to_mask([5, 2, 3])), torch.randn(3, 5, 8), []
+    cross, causal, cache = ml.CrossAttention(8, 2), ml.DecoderBlock(8, 2), ml.KVCache()
+    for width in range(4, 44):
+        other, mask = torch.randn(3, width, 8), ml.lengths_to_mask([1, width, width // 2])
+        if role == "queries":
+            cross(x, kept, context=other, context_mask=mask)
+        elif role == "context":
+            cross(other, mask, context=x, context_mask=kept)
+        else:
+            causal(x, kept, cache=cache)
+        held.append(tensors_held_by(kept))
+    assert 0 < held[-1] <= max(held[:5])

@@ -97,3 +97,20 @@ def test_soft_labels_have_their_classes_last_too():
     scores, ids = torch.randn(5, 7, 2, 4), torch.randint(4, (5, 7, 2))
     soft = masked_loss(F.cross_entropy, scores, F.one_hot(ids, 4).float(), HOLES)
     close(soft, F.cross_entropy(scores[HOLES].flatten(0, 1), ids[HOLES].flatten()))
+
+
+def test_the_gradient_of_ctc_on_paper():
+    log_probs = torch.tensor([[[0.5, 0.5]]]).log().requires_grad_()
+    ctc_loss(log_probs, torch.tensor([[1]])).backward()
+    close(log_probs.grad.flatten().tolist(), [0, -1], 1e-6)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("zero_infinity", [False, True])
+def test_the_gradient_of_ctc_is_its_slope_without_a_log_softmax(reduction, zero_infinity):
+    mask, scores = HOLES[:4, :5], torch.randn(4, 5, 3).double().requires_grad_()
+    labels, marked = ml.pad_batch([[1, 2], [2, 2] if zero_infinity else [2], [], [1]], value=-1)
+    options = {"reduction": reduction, "zero_infinity": zero_infinity}
+    assert torch.autograd.gradcheck(
+        lambda scores: ctc_loss(poison(scores, mask), labels, mask, marked, **options), scores
+    )

@@ -59,3 +59,19 @@ def test_channel_dropout_drops_a_channel_for_the_whole_sequence():
 def test_what_would_go_wrong_is_refused(module, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         ml.Sequencewise(module, **options)(torch.randn(5, 7, 8), HOLES)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("width", [4, 5, 7])
+def test_a_residual_takes_a_branch_that_halves_and_then_doubles_each_length(side, width, path):
+    upsample = nn.Upsample(scale_factor=2)
+    up = ml.Sequencewise(upsample, channels_first=True, output_length=lambda length: 2 * length)
+    layer = ml.Residual(ml.MaskedAvgPool1d(2), up)
+    mask = ml.lengths_to_mask([4, 2], width, side=side)
+    x = torch.full((2, width, 1), torch.nan)
+    x[mask] = torch.tensor([1.0, 3, 5, 7, 10, 20])[:, None]
+    out = layer(x, mask)
+    assert out[mask].flatten().tolist() == [3, 5, 11, 13, 25, 35]
+    assert not out[~mask].any()
+    with pytest.raises(ValueError, match="changes a sequence's length"):
+        layer(x, ml.lengths_to_mask([4, 3], width, side=side))

@@ -1,5 +1,6 @@
 """torch.compile, torch.export and ONNX."""
 
+import copy
 import io
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -13,7 +14,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import maskedlayers as ml
 from maskedlayers.core import modes
-from maskedlayers.functional import masked_loss, masked_softmax, next_token_loss
+from maskedlayers.core.attention import kernel
+from maskedlayers.functional import masked_loss, masked_mean, masked_softmax, next_token_loss
 from maskedlayers.models import GPT
 from tests.cases import CASES, DOCUMENTS, MASKS, close, each_case, masks, poison, results
 
@@ -296,3 +298,61 @@ def test_a_compiled_encoder_decoder_generates():
         torch.zeros(2, 1).long(),
     )
     close(ml.generate(compiled, start, **options), ml.generate(model, start, **options), 0)
+
+
+@pytest.mark.parametrize("kind", [ml.SelfAttention, ml.CausalSelfAttention])
+def test_compiled_dropout_is_the_same_while_another_thread_draws(kind, monkeypatch):
+    layer, x = kind(8, 2, dropout=0.5, bias=False), torch.randn(5, 7, 8)
+    without_dropout = copy.deepcopy(layer).eval()(x, HOLES).sum()
+    compiled, attend = torch.compile(layer, fullgraph=True, backend="aot_eager"), kernel.attend_rows
+    with ThreadPoolExecutor(1) as other:
+        draws = []
+
+        def interrupted(*args):
+            draws.append(other.submit(torch.rand, 1 + len(draws)).result())
+            return attend(*args)
+
+        if modes.COMPILES_UNKNOWN_SIZES:  # Otherwise attention is in the graph, and runs once.
+            monkeypatch.setattr(kernel, "attend_rows", interrupted)
+        out = compiled(x, HOLES).sum()
+        (gradient,) = torch.autograd.grad(out, layer.v_proj.weight)
+    close((gradient * layer.v_proj.weight).sum(), out)  # The output is linear in that weight.
+    assert len(draws) >= 2 * modes.COMPILES_UNKNOWN_SIZES
+    assert not torch.allclose(out, without_dropout)
+
+
+@pytest.mark.parametrize("how", ["in place", "wrapped"])
+def test_blocks_that_are_compiled_one_by_one_take_every_kind_of_batch(how):
+    eager, counter = GPT(11, 8, num_heads=2, num_layers=2), CompileCounter()
+    model, limit = copy.deepcopy(eager), torch._dynamo.config.cache_size_limit
+    if how == "wrapped":
+        model.layers[2] = torch.compile(model.layers[2], fullgraph=True, backend=counter)
+    else:
+        for block in model.layers[2:4]:
+            block.compile(fullgraph=True, backend=counter)
+    for lengths in [[1], [5], [1, 1], [4, 4, 4], [9, 2, 5, 1]] * 2:
+        mask = ml.lengths_to_mask(lengths)
+        tokens = torch.randint(11, mask.shape)
+        runs = [partial(each.train(), mask=mask) for each in (model, eager)]
+        found, expected = results(runs[0], model, tokens), results(runs[1], eager, tokens)
+        close(list(found.values()), list(expected.values()))
+        with torch.no_grad():
+            close(model.eval()(tokens, mask), expected["out"])
+    assert counter.frame_count > limit
+    assert torch._dynamo.config.cache_size_limit == limit
+
+
+@pytest.mark.parametrize("documents", [False, True], ids=["rows", "documents"])
+@pytest.mark.parametrize("flipped", [False, True], ids=["layout & keep", "keep & layout"])
+@pytest.mark.parametrize("fullgraph", [False, True], ids=["with breaks", "fullgraph"])
+def test_narrowing_a_layout_compiles(documents, flipped, fullgraph):
+    def pool(x, layout):
+        keep = ml.token_positions(layout) >= 2
+        return masked_mean(x, keep & layout if flipped else layout & keep)
+
+    fullgraph = fullgraph and modes.COMPILES_UNKNOWN_SIZES
+    compiled = torch.compile(pool, fullgraph=fullgraph, backend="aot_eager")
+    for rows in ([[100, 100, 2, 4], [100, 100], [100, 100, 9]], [[1, 1, 3], [1, 1], [1, 1, 8, 10]]):
+        rows = [torch.tensor(row).float()[:, None] for row in rows]
+        x, mask = ml.pack_batch(rows, 6) if documents else ml.pad_batch(rows)
+        assert compiled(x, ml.as_layout(mask, x)).flatten().tolist() == [3, 0, 9]

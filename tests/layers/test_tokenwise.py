@@ -1,0 +1,46 @@
+import pytest
+import torch
+from torch import nn
+
+import maskedlayers as ml
+from tests.cases import MASKS, close, poison
+
+HOLES = MASKS["holes"]
+
+
+@pytest.mark.parametrize("kind", [nn.Softmax, nn.LogSoftmax, nn.Softmin, nn.GLU])
+@pytest.mark.parametrize("dim", [0, -2])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda last: last,
+        lambda last: nn.Sequential(nn.Linear(2, 2), last),
+        lambda last: nn.Sequential(nn.Sequential(nn.ReLU(), nn.Sequential(last))),
+        lambda last: nn.Sequential(nn.Unflatten(1, (1, 2)), nn.Flatten(), last),
+    ],
+    ids=["bare", "second", "nested", "flattened again"],
+)
+def test_a_module_that_works_along_the_tokens_is_refused(kind, dim, wrap):
+    with pytest.raises(TypeError, match="mixes tokens"):
+        ml.Tokenwise(wrap(kind(dim)))
+    with pytest.raises(TypeError, match="mixes tokens"):
+        ml.FeedForward(2, activation=wrap(kind(dim)))
+
+
+def test_after_an_unflatten_the_axis_before_the_last_belongs_to_a_token():
+    parts = nn.Linear(8, 6), nn.Unflatten(-1, (3, 2)), nn.Softmax(-2), nn.Flatten()
+    x = poison(torch.randn(5, 7, 8), HOLES)
+    expected = parts[0](x[HOLES]).view(-1, 3, 2).softmax(1).flatten(1)
+    close(ml.Tokenwise(nn.Sequential(*parts))(x, HOLES)[HOLES], expected)
+    with pytest.raises(TypeError, match="mixes tokens"):
+        ml.Tokenwise(nn.Sequential(*parts[:2], nn.Softmax(-3)))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+@pytest.mark.parametrize("traced", [False, True], ids=["script", "trace"])
+def test_a_stack_refuses_torchscript_with_a_fix_that_works(traced):
+    plain, x = nn.Linear(8, 8), poison(torch.randn(5, 7, 8), HOLES)
+    module = torch.jit.trace(plain, torch.ones(3, 8)) if traced else torch.jit.script(plain)
+    with pytest.raises(TypeError, match="Tokenwise"):
+        ml.MaskedSequential(module)
+    close(ml.MaskedSequential(ml.Tokenwise(module))(x, HOLES)[HOLES], plain(x[HOLES]))
