@@ -79,7 +79,7 @@ def test_every_layer_takes_documents_that_are_empty(case, inside, path, device):
 def test_a_loss_takes_documents_that_are_empty(device):
     model, tokens = CASES["gpt"].build(), CASES["gpt"].input(KEEP)
     rows = ml.pad_batch(tokens[KEEP & (IDS != 0)].split(LENGTHS))
-    expected = next_token_loss(model(*rows), *rows)
+    expected = next_token_loss(model(*rows), *rows).detach()
     model, tokens, narrow = (each.to(device) for each in (model, tokens, packed(IDS) & KEEP))
     close(next_token_loss(model(tokens, narrow), tokens, narrow), expected)
     close(model(tokens, narrow, target_mask=narrow), expected)
