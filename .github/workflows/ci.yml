@@ -29,5 +29,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: sed -i 's/^torch==.*/torch==2.6.0/' requirements-dev.txt
+      # Only the benchmarks use x-transformers, which needs a newer torch.
+      - run: sed -i 's/^torch==.*/torch==2.6.0/; /^x-transformers/d' requirements-dev.txt
       - run: make test

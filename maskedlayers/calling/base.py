@@ -55,7 +55,7 @@ class MaskedLayer(nn.Module):
     _takes_layout: ClassVar[tuple[Callable, ...]] = ()  # The function, if it may be given a Layout.
     _home: ClassVar[str] = ""  # The module of this package that defines it, if one does.
     _names: ClassVar[tuple[str, ...]] = ()
-    _mask_keyword: ClassVar[str | None] = None  # The mask's name, unless the mask comes second.
+    _mask_keyword: str | None = None  # The mask's name, unless the mask comes second.
     _passes_on = _own_context = _keeps_state = False
 
     _gives_sequences: ClassVar[tuple[str, ...]] = ("encode",)
@@ -147,6 +147,8 @@ class MaskedLayer(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, nn.Module):
             self._admit(name, value)
+        elif name == "forward":
+            self._mask_keyword = _mask_keyword(value)
         elif name in self._gives_sequences and callable(value):
             value = partial(rules.call_assigned, self, name, value)
         super().__setattr__(name, value)
@@ -192,9 +194,15 @@ def _read_forward(cls: type[MaskedLayer], home: str, knows_layouts: bool) -> Non
     for flag, name in (("takes_cache", "cache"), ("_own_context", "context")):
         if flag not in vars(cls) and (name in names or not cls._passes_on):
             setattr(cls, flag, name in names)
-    masks = [name for name in names if name in ("mask", "attention_mask")]
-    is_second = masks[:1] == list(code.co_varnames[2 : code.co_argcount][:1])
-    cls._mask_keyword = masks[0] if masks and not is_second else None
+    cls._mask_keyword = _mask_keyword(partial(cls.forward, None))
+
+
+def _mask_keyword(forward: Callable) -> str | None:
+    """The name by which a stack passes the mask, unless it may simply come second."""
+    parameters = inspect.signature(forward).parameters
+    mask = next((name for name in parameters if name in ("mask", "attention_mask")), None)
+    positional = [p.name for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return None if positional[1:2] == [mask] else mask
 
 
 def inputs_of_parts(module: nn.Module) -> rules.Inputs:

@@ -56,9 +56,9 @@ def call_with_cache(layer: Any, call: Callable, cache: KVCache, args: tuple, kwa
 
 def _test_for_chunk(layer: Any, cache: KVCache, given: dict[str, Any]) -> Callable[..., bool]:
     """A test of whether a part ran on this chunk, and not on a context or on constants."""
-    x, has_context = next(iter(given.values()), None), given.get("context") is not None
+    x, context = next(iter(given.values()), None), given.get("context")
     name = next((name for name in layer._names if name in ("mask", "attention_mask")), None)
-    if has_context and name and isinstance(x, Tensor):  # Its layout tells the two apart.
+    if context is not None and name and isinstance(x, Tensor):  # Its layout tells the two apart.
         given[name] = as_layout(given.get(name), x)
     layouts = (v for k, v in given.items() if isinstance(v, Layout) and k != "context_mask")
     if (chunk := next(layouts, None)) is not None:
@@ -68,13 +68,20 @@ def _test_for_chunk(layer: Any, cache: KVCache, given: dict[str, Any]) -> Callab
         layout = handouts.layout_behind(mask) if isinstance(mask, Tensor) else mask
         if layout is not None and chunk is not None and layout.sequences is chunk.sequences:
             return True
-        if has_context or layer in cache.ledger.contexts:
-            return False
         # Tokens in another shape than the chunk's, or than a stride made of it, are not the chunk.
         shape, strided = (tokens if layout is None else layout.by_row()).shape, cache.ledger.resized
-        return shape[:2] in (getattr(x, "shape", ())[:2], strided and strided.by_row().shape)
+        fits = shape[:2] in (getattr(x, "shape", ())[:2], strided and strided.by_row().shape)
+        return fits and not _may_be_context(layer, cache, context, shape)
 
     return is_on_chunk
+
+
+def _may_be_context(layer: Any, cache: KVCache, context: Tensor | None, shape: tuple) -> bool:
+    """A context that reaches cross-attention as it was given has kept its shape."""
+    if layer in cache.ledger.contexts or context is None:
+        return layer in cache.ledger.contexts
+    unchanged = any(c.given and c.given[0] is context for c in cache.ledger.contexts.values())
+    return not unchanged or shape[:2] == context.shape[:2]
 
 
 def _refuse_forgetting(layer: Any, cache: KVCache, uncached: list) -> None:

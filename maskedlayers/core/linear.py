@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from maskedlayers.core.modes import is_intercepted, is_readable, is_traced
+from maskedlayers.core.modes import beneath_other_modes, is_readable, is_traced
 
 _FEW_TOKENS, _SLICE, _LARGE_WEIGHT, _LARGE_PRODUCT = 64, 64, 65_000, 100_000_000
-_TORCHS_LINEAR = F.linear
+_TORCHS_LINEAR, _PLAIN = F.linear, {Tensor, nn.Parameter, type(None)}
 
 # There, a convolution does a product twice as fast as torch's BLAS, which leaves AVX-512 unused.
 _AMD_WITH_AVX512 = (
@@ -30,28 +30,27 @@ def apply_linear(layer: nn.Module, x: Tensor) -> Tensor:
     sizes = layer.__dict__
     if _faster_form(x, sizes.get("out_features", 0), sizes.get("in_features", 0)) is None:
         return layer(x)
-    with _FasterProducts():
+    with beneath_other_modes(_FasterProducts()):
         return layer(x)
-
-
-class _FasterProducts(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is _TORCHS_LINEAR and not kwargs:
-            return _product(func, *args)
-        return func(*args, **kwargs or {})
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """`F.linear`, for a weight that has no module."""
-    return _product(F.linear, x, weight) if F.linear is _TORCHS_LINEAR else F.linear(x, weight)
+    if _faster_form(x, *weight.shape) is None:
+        return F.linear(x, weight)
+    with beneath_other_modes(_FasterProducts()):
+        return F.linear(x, weight)
 
 
-def _product(usual: Callable, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    plain = all(type(each) in (Tensor, nn.Parameter, type(None)) for each in (weight, bias))
-    dense = plain and weight.ndim == 2 and weight.layout == torch.strided
-    if not dense or (form := _faster_form(x, *weight.shape)) is None:
-        return usual(x, weight, bias)
-    return form(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
+class _FasterProducts(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not _TORCHS_LINEAR or kwargs or set(map(type, args)) - _PLAIN:
+            return func(*args, **kwargs or {})
+        x, weight = args[:2]
+        dense = weight.ndim == 2 and weight.layout == torch.strided
+        if not dense or (form := _faster_form(x, *weight.shape)) is None:
+            return func(*args)
+        return form(x.flatten(0, -2), *args[1:]).unflatten(0, x.shape[:-1])
 
 
 def _faster_form(x: Tensor, outputs: int, inputs: int) -> Callable | None:
@@ -66,19 +65,19 @@ def _faster_form(x: Tensor, outputs: int, inputs: int) -> Callable | None:
 
 
 def _is_plain_float32(x: Tensor) -> bool:
-    if not torch.backends.mkldnn.enabled or is_intercepted() or torch.is_autocast_enabled("cpu"):
+    if not torch.backends.mkldnn.enabled or torch.is_autocast_enabled("cpu"):
         return False
     return is_readable(x) and x.dtype == torch.float32
 
 
-def _by_convolution(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _by_convolution(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     image = x[None, None].permute(0, 3, 1, 2)  # Its channels stay last in memory.
     # A dilation changes nothing here, but without one, torch skips oneDNN on a single thread.
     out = F.conv2d(image, weight[:, :, None, None], bias, dilation=2)
     return out.permute(0, 2, 3, 1).flatten(0, 2).contiguous()
 
 
-def _in_slices(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _in_slices(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """For the few tokens of a decoding step, this is up to three times as fast."""
     even = len(weight) - len(weight) % _SLICE
     slices = weight[:even].unflatten(0, (even // _SLICE, _SLICE))
@@ -86,5 +85,5 @@ def _in_slices(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     parts = torch.bmm(slices, rows.mT).mT if len(x) <= 4 else torch.bmm(rows, slices.mT)
     out = parts.transpose(0, 1).flatten(1).contiguous()
     if even < len(weight):
-        out = torch.cat([out, F.linear(x, weight[even:])], dim=1)
+        out = torch.cat([out, _TORCHS_LINEAR(x, weight[even:])], dim=1)
     return out if bias is None else out.add_(bias)

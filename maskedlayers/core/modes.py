@@ -6,7 +6,8 @@ do. Those that only a compiler needs are looked up when it runs, so eager use do
 
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -109,10 +110,18 @@ def is_hooked(module: nn.Module) -> bool:
     )
 
 
-def is_intercepted() -> bool:
-    """Whether a `TorchFunctionMode` is on. The public test also counts a default device."""
-    modes = torch.overrides._get_current_function_mode_stack()
-    return any(type(mode).__name__ != "DeviceContext" for mode in modes)
+@contextmanager
+def beneath_other_modes(mode: torch.overrides.TorchFunctionMode) -> Iterator[None]:
+    """`with mode:`, but the modes that are already on see each call first."""
+    pop, push = torch._C._pop_torch_function_stack, torch._C._push_on_torch_function_stack
+    others = [pop() for _ in range(torch._C._len_torch_function_stack())][::-1]
+    for each in (mode, *others):
+        push(each)
+    try:
+        yield
+    finally:
+        for each in [pop() for _ in (mode, *others)][-2::-1]:
+            push(each)
 
 
 def inference_mode() -> Any:

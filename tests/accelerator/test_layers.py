@@ -201,7 +201,7 @@ def test_pools_and_losses_use_a_tensor_mask_where_it_lies(work, form, accelerato
     x, given = features(HOLES, accelerator), FORMS[form](HOLES, accelerator)
     with counting() as counts:
         out = work(x, given)
-    assert counts.waits == 0, counts
+    assert counts.waits == (0 if form == "bool" else 1), counts  # Integers are checked for 0 and 1.
     close(out, work(x.cpu(), HOLES))
 
 

@@ -29,7 +29,7 @@ def attend_in_buckets(
     q: Tensor, k: Tensor, v: Tensor, queries: Sequences, keys: Sequences, scoring: Scoring
 ) -> Tensor:
     """On (tokens, heads, head_dim), in eager mode."""
-    if not queries.count:
+    if not queries.size:
         return kernel.attend_rows(q[None], k[None], v[None], scoring, Grid(None))[0]
     dim = q.shape[1] * q.shape[2]
     reach = None if scoring.window is None else 3 * max(scoring.window, kernel.MIN_BLOCK)
@@ -109,13 +109,15 @@ def _cheapest_groups(queries: Sequences, keys: Sequences, dim: int, reach: int) 
     # From the longest down, equal sequences join the last group while that adds little padding.
     groups: list[list[int]] = []
     widest, real, cost = (0, 0), 0, 2 * move * dim * (queries.size + keys.size)
-    for equal in sorted(equal_groups(sizes), key=lambda group: sizes[group[0]], reverse=True):
+    asking = [equal for equal in equal_groups(sizes) if sizes[equal[0]][0]]
+    for equal in sorted(asking, key=lambda group: sizes[group[0]], reverse=True):
         size, rows = sizes[equal[0]], len(groups[-1]) if groups else 0
         wider = max(widest[0], size[0]), max(widest[1], size[1])
         real += len(equal) * sum(size)
         padding = len(equal) * (work(*wider) - work(*size)) + rows * (work(*wider) - work(*widest))
-        little = padding <= call and (rows + len(equal)) * sum(wider) <= _MOST_SLOTS * real
-        if all(size) and all(widest) and little:  # An empty one has no token to repeat.
+        most = max(_MOST_SLOTS * real, call // (move * dim))
+        little = padding <= call and (rows + len(equal)) * sum(wider) <= most
+        if all(size) and all(widest) and little:  # An empty context has no token to repeat.
             groups[-1] += equal
             widest, cost = wider, cost + padding
         else:
@@ -124,4 +126,4 @@ def _cheapest_groups(queries: Sequences, keys: Sequences, dim: int, reach: int) 
 
     # Neighbours of equal length need no gathering, which may be worth a few more calls.
     runs = [list(run) for _, run in groupby(range(len(sizes)), sizes.__getitem__)]
-    return runs if call * len(runs) <= cost else groups
+    return runs if queries.device.type == "cpu" and call * len(runs) <= cost else groups

@@ -74,7 +74,8 @@ def layout_in_place(mask: Mask, x: Tensor) -> Layout:
 
 
 def _read(mask: Tensor, name: str, wait: bool, refuse_causal: bool = False) -> Layout:
-    if (known := handouts.layout_behind(mask)) is not None:
+    known = handouts.layout_behind(mask)
+    if known is not None and not (wait and known.sequences.has_stand_ins):
         return known
     if not ((wait or mask.is_cpu) and can_skip(mask)):
         return from_mask(check_mask(mask, name=name).clone(), skip=False)
