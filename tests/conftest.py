@@ -36,7 +36,7 @@ def force_faster_products(patch):
     taken = []
 
     def noting(form):
-        return lambda x, weight, bias: taken.append(weight) or form(x, weight, bias)
+        return lambda x, weight, *bias: taken.append(weight) or form(x, weight, *bias)
 
     sizes = {"_FEW_TOKENS": 2, "_SLICE": 3, "_LARGE_WEIGHT": 1, "_LARGE_PRODUCT": 1}
     forms = {name: noting(getattr(linear, name)) for name in ("_by_convolution", "_in_slices")}

@@ -92,10 +92,9 @@ def _refuse_forgetting(layer: Any, cache: KVCache, uncached: list) -> None:
     for part in uncached:
         unlimited = hasattr(part, "window") and part.window is None
         if part not in cache and (unlimited or not keeps_state):
-            path = next((key for key, each in layer.named_modules() if each is part), "")
+            paths = (f"its part '{k}'" for k, each in layer.named_modules() if each is part and k)
             raise TypeError(
                 f"{type(layer).__name__}.forward did not pass the cache on to "
-                f"{repr(path) if path else 'super().forward'}, a {type(part).__name__}, so chunks "
-                "would differ from one pass. Give it cache=cache, or keep its state with "
-                "cache.recall and cache.remember."
+                f"{next(paths, 'what it calls')}, a {type(part).__name__}, so chunks would differ "
+                "from one pass. Give it cache=cache, or keep its state with recall and remember."
             )

@@ -140,7 +140,8 @@ def test_a_model_waits_once_for_each_tensor_mask(form, kind, accelerator):
 
     seen, counts = tokens_seen(model), training_step(run)
     masks = [given, keywords.get("context_mask")]
-    assert counts.waits <= sum(isinstance(each, torch.Tensor) for each in masks), counts
+    checks = form == "integers" and kind.startswith("loss")  # The loss checks for 0 and 1.
+    assert counts.waits <= sum(isinstance(each, torch.Tensor) for each in masks) + checks, counts
     assert set(seen) == {int(mask.sum())}
 
 
