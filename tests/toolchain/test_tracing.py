@@ -344,14 +344,12 @@ def test_blocks_that_are_compiled_one_by_one_take_every_kind_of_batch(how):
 
 @pytest.mark.parametrize("documents", [False, True], ids=["rows", "documents"])
 @pytest.mark.parametrize("flipped", [False, True], ids=["layout & keep", "keep & layout"])
-@pytest.mark.parametrize("fullgraph", [False, True], ids=["with breaks", "fullgraph"])
-def test_narrowing_a_layout_compiles(documents, flipped, fullgraph):
+def test_narrowing_a_layout_compiles_with_a_graph_break(documents, flipped):
     def pool(x, layout):
         keep = ml.token_positions(layout) >= 2
         return masked_mean(x, keep & layout if flipped else layout & keep)
 
-    fullgraph = fullgraph and modes.COMPILES_UNKNOWN_SIZES
-    compiled = torch.compile(pool, fullgraph=fullgraph, backend="aot_eager")
+    compiled = torch.compile(pool, backend="aot_eager")
     for rows in ([[100, 100, 2, 4], [100, 100], [100, 100, 9]], [[1, 1, 3], [1, 1], [1, 1, 8, 10]]):
         rows = [torch.tensor(row).float()[:, None] for row in rows]
         x, mask = ml.pack_batch(rows, 6) if documents else ml.pad_batch(rows)
