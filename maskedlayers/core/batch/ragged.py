@@ -85,10 +85,6 @@ class Ragged(Sequences):
         owners = self.owners[:, None].expand_as(tokens)
         return self.unless_empty(best.scatter_reduce(0, owners, tokens, "amax"))
 
-    def end(self, last: bool) -> Tensor:
-        ends = self.lengths.cumsum(0) - (1 if last else self.lengths)
-        return self.put(ends * (self.lengths > 0))
-
     def affine(self, tokens: Tensor, shift: Tensor, scale: Tensor | None = None) -> Tensor:
         if not is_eager():
             return super().affine(tokens, shift, scale)

@@ -46,6 +46,8 @@ def maximum(x: Tensor, layout: Layout) -> Tensor:
 
 def end(x: Tensor, layout: Layout, last: bool) -> Tensor:
     """Each sequence's first or last token, without reading the others."""
+    if layout.sequences.is_even and x.shape[1] > 0:  # As in each step of decoding.
+        return x[:, -1 if last else 0].clone()
     tokens, slots = flatten(x), layout.sequences.end(last)
     if layout.index is not None:  # An empty sequence needs something to point at.
         slots = F.pad(layout.index, (0, 1)).index_select(0, slots)

@@ -172,8 +172,8 @@ class Sequences:
 
     def end(self, last: bool) -> Tensor:
         """Where in the list each sequence's first or last token is. 0 for an empty sequence."""
-        firsts = self.width * torch.arange(self.count, device=self.device)
-        return (firsts + self.width - 1).clamp(min=0) if last else firsts
+        ends = self.lengths.cumsum(0) - (1 if last else self.lengths)
+        return self.put(ends * (self.lengths > 0))
 
     def affine(self, tokens: Tensor, shift: Tensor, scale: Tensor | None = None) -> Tensor:
         """`tokens * scale + shift`, where each token meets the values of its own sequence."""

@@ -39,7 +39,8 @@ class Static(Sequences):
 
     def end(self, last: bool) -> Tensor:
         before = self._mask.cumsum(1) < (self.lengths[:, None] if last else 1)
-        return (super().end(last=False) + before.sum(1)) * (self.lengths > 0)
+        firsts = self.width * torch.arange(self.count, device=self.device)
+        return (firsts + before.sum(1)) * (self.lengths > 0)
 
 
 def with_stand_ins(tokens: Tensor, real: Tensor) -> Tensor:
