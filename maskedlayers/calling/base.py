@@ -118,9 +118,8 @@ class MaskedLayer(nn.Module):
         bases = [base for base in cls.__bases__ if issubclass(base, MaskedLayer)]
 
         for name, method in inspect.getmembers_static(cls, inspect.isfunction):
-            if name[0] == "_" or any(
-                method is inspect.getattr_static(b, name, None) for b in bases
-            ):
+            inherited = [inspect.getattr_static(base, name, None) for base in bases]
+            if name.startswith("_") or method in inherited:
                 continue
             if name == "forward":
                 _read_forward(cls, home, knows_layouts)
@@ -190,6 +189,7 @@ def _read_forward(cls: type[MaskedLayer], home: str, knows_layouts: bool) -> Non
     cls._names = names = rules.parameters_of(cls.forward)
     code = inspect.unwrap(cls.forward).__code__
     cls._passes_on = bool(code.co_flags & inspect.CO_VARKEYWORDS)
+    # Only a mention of `cache.remember` tells a layer with a past from one that accepts a cache.
     cls._keeps_state = cls._keeps_state or "remember" in code.co_names
     for flag, name in (("takes_cache", "cache"), ("_own_context", "context")):
         if flag not in vars(cls) and (name in names or not cls._passes_on):

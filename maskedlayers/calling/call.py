@@ -89,10 +89,8 @@ class Call:
         if layout.outer is not None and not (packs and _may_see_packed_row(part, layer, layout)):
             given = layout.outer
         x, keywords = repack(x, layout, given), self._inputs_for(layer, layout)
-        if (
-            given is layout and not packs
-        ):  # A user's code may work in place, with or without padding.
-            x = x.clone()
+        if given is layout and not packs:
+            x = x.clone()  # A user's code may work in place, and with padding it gets a copy too.
         if self.cache is not None:
             _check_takes_cache(layer)
             keywords["cache"], self.cache.ledger.resized = self.cache, None
