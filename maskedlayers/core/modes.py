@@ -86,8 +86,8 @@ def can_skip(mask: Tensor) -> bool:
     if not torch.compiler.is_dynamo_compiling():
         return can_wait_for(mask)
     # A strict export also runs through the compiler, and must not hold our operators.
-    plain = not torch.compiler.is_exporting() and not is_transformed()
-    return COMPILES_UNKNOWN_SIZES and plain and mask.is_cpu
+    plain = COMPILES_UNKNOWN_SIZES and not torch.compiler.is_exporting()
+    return plain and not is_transformed() and mask.is_cpu
 
 
 def upload(values: Tensor, device: torch.device) -> Tensor:
