@@ -18,6 +18,7 @@ from maskedlayers.core.modes import (
     has_values,
     is_readable,
     is_traced,
+    uncompiled,
     unknown_size,
     upload,
 )
@@ -151,6 +152,11 @@ class Layout:
         return pinned
 
     def __and__(self, keep: Tensor) -> "Layout":
+        return uncompiled(self._narrowed)(keep)
+
+    __rand__ = __and__
+
+    def _narrowed(self, keep: Tensor) -> "Layout":
         mask = self.real & check_mask(keep, self.real, "keep")
         if not self.has_documents:
             return Layout(mask)
@@ -161,8 +167,6 @@ class Layout:
         lengths = torch.zeros_like(old.lengths).index_add(0, kept, torch.ones_like(kept))
         narrow.sequences = Ragged(lengths, narrow.sequences.size, old.width, narrow.device)
         return narrow.to(self.device)
-
-    __rand__ = __and__
 
     # For the layers of this package.
 

@@ -103,7 +103,9 @@ class Ledger:
                 return answer
         layout = as_layout_now(mask, context, "context_mask")
         new, fresh = copy_of(context, layout), self.lengths_before(layout) == 0
-        answer = (new, False) if old is None else old.followed_by(new, fresh & bool(self.pasts))
+        answer = (
+            (new, False) if old is None else old.followed_by(new, fresh & (len(self.pasts) > 0))
+        )
         asked.append((question, answer))
         return answer
 
@@ -192,5 +194,5 @@ class Step:
         if self.ledger.step is self and error is not None:
             self.undo()
         elif self.ledger.step is self:
-            self.ledger.has_model = self.ledger.has_model or (bool(self.whole) and bool(self.seen))
+            self.ledger.has_model |= self.whole is True and len(self.seen) > 0
             self.ledger.step = None
