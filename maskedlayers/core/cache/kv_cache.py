@@ -50,10 +50,14 @@ class KVCache:
     def positions(self, mask: Tensor | Layout) -> Tensor:
         """`token_positions` for a new chunk, counting on from each row's past.
 
-        Outside a `MaskedLayer` or a `step`, call it before any layer has seen the chunk.
+        The past is that of the first layer that keeps one, so a step that changes the length
+        between the two is refused. Outside a `step`, call this before any layer has seen the chunk.
         """
         layout = layout_of(mask)
-        return layout.unpack(layout.sequences.continued(self.ledger.lengths_before(layout))).clone()
+        before = self.ledger.lengths_before(layout)
+        if self.ledger.step is not None:
+            self.ledger.step.counts.append(layout.sequences.added_to(before))
+        return layout.unpack(layout.sequences.continued(before)).clone()
 
     def select(self, rows: Tensor | Sequence[int]) -> None:
         """Keep these rows, in this order: indices, which may repeat, or one bool for each row."""

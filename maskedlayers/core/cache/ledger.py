@@ -127,7 +127,10 @@ class Ledger:
                 "several stacks, call them inside `with cache.step():`. Pickle a cache together "
                 "with its model."
             )
-        if self.output is not None and self.output is self.resized and _differ(self.output, layout):
+        if self.output is None or self.output is not self.resized:
+            return
+        strided, own = self.output.sequences, layout.sequences
+        if strided.width == own.width and _differ(strided.lengths, own.lengths):
             raise ValueError(
                 f"this {type(layer).__name__}'s mask is not that of the strided layer before it. "
                 "In chunks, output_mask(mask) cannot know it: use cache.output_mask."
@@ -143,10 +146,9 @@ class Ledger:
         return {**vars(self), "step": None, "output": None, "resized": None}
 
 
-def _differ(first: Layout, second: Layout) -> bool:
-    one, other = first.sequences, second.sequences
-    comparable = is_readable(one.lengths) and is_readable(other.lengths)
-    return comparable and one.width == other.width and not torch.equal(one.lengths, other.lengths)
+def _differ(one: Tensor, other: Tensor) -> bool:
+    """Whether two sets of lengths can be seen to differ, without waiting for a device."""
+    return is_readable(one) and is_readable(other) and not torch.equal(one, other)
 
 
 class Undo:
@@ -178,6 +180,7 @@ class Step:
         self.ledger, self.whole, self.undo = ledger, whole, Undo(ledger)
         self.seen: dict[object, bool] = {}
         self.comparisons: list[tuple[tuple, tuple[Context, bool]]] = []
+        self.counts: list[Tensor] = []  # How far each call of `KVCache.positions` has counted.
 
     def join(self, whole: bool | None) -> None:
         """Take in a step that starts inside this one."""
@@ -194,5 +197,17 @@ class Step:
         if self.ledger.step is self and error is not None:
             self.undo()
         elif self.ledger.step is self:
+            self._check_counts()
             self.ledger.has_model |= self.whole is True and len(self.seen) > 0
             self.ledger.step = None
+
+    def _check_counts(self) -> None:
+        """The next chunk's positions go on from the cache's lengths, so these must end there."""
+        miscounted = any(_differ(count, self.ledger.lengths) for count in self.counts)
+        if miscounted and any(key in self.ledger.pasts for key in self.seen):
+            self.undo()
+            raise ValueError(
+                "cache.positions counts the tokens of the first layer with a past, and was given "
+                "others, as after a stride. Use one of our position layers there, or keep a count "
+                "of your own with recall and remember."
+            )

@@ -201,14 +201,60 @@ def test_the_offline_mask_of_a_strided_chunk_is_refused():
         rnn(conv(x, mask, cache=cache), conv.output_mask(mask), cache=cache)
 
 
-def test_inside_a_layer_positions_count_from_before_the_chunk():
-    class Late(ml.MaskedLayer):
-        def forward(self, x, mask, cache):
-            return cache.positions(mask)[..., None].float()
+class Numbered(ml.MaskedLayer):
+    def forward(self, x, mask, cache):
+        return cache.positions(mask)[..., None].to(x)
 
-    stack, cache = ml.MaskedSequential(ml.DecoderBlock(8, 2), Late()), ml.KVCache()
+
+class Doubled(ml.MaskedLayer):
+    def forward(self, x, mask, cache):
+        return x.repeat_interleave(2, 1)
+
+    def output_mask(self, mask):
+        return mask.repeat_interleave(2, 1)
+
+
+def causal_conv(stride=1):
+    return ml.MaskedConv1d(1, 1, 3, stride, "causal")
+
+
+def test_inside_a_layer_positions_count_from_before_the_chunk():
+    stack, cache = ml.MaskedSequential(ml.DecoderBlock(8, 2), Numbered()), ml.KVCache()
     found = [stack(torch.randn(1, 2, 8), cache=cache).flatten().tolist() for _ in range(2)]
     assert found == [[0, 1], [2, 3]]
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        lambda: [causal_conv(2), Numbered()],
+        lambda: [Numbered(), Doubled(), causal_conv()],
+        lambda: [causal_conv(), Doubled(), Numbered()],
+    ],
+)
+def test_positions_are_refused_across_a_change_of_length(layers):
+    cache = ml.KVCache()
+    with pytest.raises(ValueError, match="first layer with a past"):
+        ml.MaskedSequential(*layers())(torch.randn(1, 4, 1), cache=cache)
+    assert cache.lengths.tolist() == []
+
+
+def test_a_step_of_a_plain_model_is_undone_if_it_miscounts():
+    conv, cache = causal_conv(2), ml.KVCache()
+    conv(torch.randn(1, 4, 1), cache=cache)
+    with pytest.raises(ValueError, match="first layer with a past"), cache.step():
+        conv(torch.randn(1, 4, 1), cache=cache)
+        cache.positions(cache.output_mask)
+    assert cache.lengths.tolist() == [4]
+
+
+def test_positions_may_come_in_a_call_of_their_own_or_before_a_stride():
+    first, rest = ml.MaskedSequential(Numbered()), ml.MaskedSequential(Numbered(), causal_conv(2))
+    x, cache, found = torch.randn(1, 3, 1), ml.KVCache(), []
+    for _ in range(2):
+        found += first(x, cache=cache).flatten().tolist()
+        rest(x, cache=cache)
+    assert found == [0, 1, 2, 3, 4, 5]
 
 
 def test_a_state_that_changes_its_shape_is_refused():
