@@ -77,7 +77,8 @@ class Bert(SequenceEncoder):
         self, tokens: Tensor, mask: Mask = None, *, token_types: Tensor | None = None
     ) -> Tensor:
         layout = as_layout(mask, tokens)
-        return self.pool(self.encode(tokens, layout, token_types=token_types), layout)
+        x = self.encode(tokens, layout, token_types=token_types)
+        return self.pool(x, self.output_mask(layout))
 
 
 def _unfold_first_type(model: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
