@@ -49,10 +49,10 @@ def on_rows(
     """`function(layer, *args, **kwargs)` by the three rules. It runs the `method` of that name."""
     if not any(isinstance(value, Layout) for value in (*args, *kwargs.values())):
         return function(layer, *args, **kwargs)
-    arguments, declared = Arguments(names, args, kwargs), layer._inputs() | CONTEXT
+    arguments, declared = Arguments(names, args, kwargs), CONTEXT | layer._inputs()
     given = arguments.named
     if "context" not in given or names[:1] == ("context",):  # Then that is what it calls x.
-        declared = {name: kind for name, kind in declared.items() if name not in CONTEXT}
+        declared = {name: kind for name, kind in declared.items() if kind != "context"}
     elif isinstance(context := given.get("context_mask"), Layout):
         given["context_mask"] = context.by_row()
         given["context"] = repack(given["context"], context, given["context_mask"])

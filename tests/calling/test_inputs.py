@@ -270,3 +270,18 @@ def test_a_per_sequence_input_reaches_a_layer_after_the_pool(storage):
     sequences, scale = vectors(8), torch.randn(4)
     out = stack(ml.MaskedSumPool(), Head())(*stored(sequences, storage), scale=scale)
     close(out, torch.stack([each.sum(0) for each in sequences]) * scale[:, None])
+
+
+@each_storage
+def test_an_input_named_context_is_what_it_is_declared_to_be(storage):
+    class Local(ml.MaskedLayer):
+        per_token = ("context",)
+
+        def forward(self, x, mask, context):
+            return running_sum(x * context, mask)
+
+    sequences = vectors(8)
+    x, mask = stored(sequences, storage)
+    expected = torch.cat([(2 * each * each).cumsum(0) for each in sequences])
+    for model in (Local(), ml.MaskedSequential(Local())):
+        close(real(model(x, mask, context=2 * x), mask), expected)
