@@ -111,3 +111,12 @@ def test_positions_that_one_layer_edits_reach_no_other(make, storage, path):
         cache, chunks = ml.KVCache(), zip(x.split(2, 1), mask.split(2, 1), strict=True)
         close(torch.cat([stack(*each, cache=cache) for each in chunks], 1)[mask], expected)
         assert cache.lengths.tolist() == list(LENGTHS)
+
+
+@pytest.mark.parametrize("reduce", [ml.zero_padding, ml.MaskedMeanPool(), ml.MaskedMaxPool()])
+def test_a_mask_may_be_edited_before_the_backward_pass(reduce):
+    x, mask = torch.randn(2, 3, 4, requires_grad=True), ml.lengths_to_mask([3, 2])
+    (expected,) = torch.autograd.grad(reduce(x, mask).sum(), x)
+    out = reduce(x, mask)
+    mask[:, 0] = False
+    close(torch.autograd.grad(out.sum(), x)[0], expected, 0)

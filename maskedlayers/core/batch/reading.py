@@ -67,7 +67,7 @@ def layout_in_place(mask: Mask, x: Tensor) -> Layout:
     if mask is not None and not (is_readable(x) and x.numel() >= _LARGE):
         if not isinstance(mask, Layout):
             _refuse_causal(real := check_mask(mask, x), mask, "mask")
-            return in_rows(Static(real))
+            return in_rows(Static(real.clone()))  # The caller may edit it before backward.
         if mask.index is not None and not mask.has_documents:
             return in_rows(Static(as_layout(mask, x).real))
     return as_layout(mask, x)
