@@ -401,3 +401,18 @@ def test_editing_what_a_stream_yields_changes_no_later_step(model):
         found.append(token.clone())
         token.zero_(), real.zero_()
     close(torch.stack(found, 1), ml.generate(model, *batch, **options)[0], 0)
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_label_for_each_row_follows_it_as_the_context(beams):
+    class Conditioned(Mine):
+        def forward(self, tokens, mask=None, cache=None, *, context):
+            x = self.embedding(tokens) + 3 * self.embedding(context)[:, None]
+            return self.head(self.block(x, mask, cache=cache))
+
+    model, labels = Conditioned(), torch.tensor([0, 1, 2, 3])
+    options = {"max_new_tokens": 5, "eos_token_id": [1, 2, 3], "num_beams": beams}
+    new, real = ml.generate(model, *ml.pad_batch(PROMPTS), context=labels, **options)
+    for row, prompt in enumerate(PROMPTS):
+        alone, _ = ml.generate(model, torch.tensor([prompt]), context=labels[[row]], **options)
+        assert new[row, real[row]].tolist() == alone[0].tolist()
