@@ -27,7 +27,6 @@ class Ragged(Sequences):
     def __init__(self, lengths: Tensor, size: int, width: int, device: torch.device) -> None:
         super().__init__(lengths.shape[0], width, device)
         self._lengths, self.size = lengths, size
-        self._list: list[int] | None = None
 
     def to(self, device: torch.device) -> Sequences:
         return Ragged(self.lengths, self.size, self.width, device)
@@ -35,11 +34,6 @@ class Ragged(Sequences):
     @property
     def lengths(self) -> Tensor:
         return self._lengths
-
-    def tolist(self) -> list[int]:
-        if self._list is None:
-            self._list = self.lengths.tolist()
-        return self._list
 
     def _owners(self) -> Tensor:
         return self.put(torch.repeat_interleave(self.lengths, output_size=self.size))
@@ -69,11 +63,6 @@ class Ragged(Sequences):
             return _bag_sum(widen(tokens), self, index)
         return super().sum(tokens) if index is None else self.sum(tokens.index_select(0, index))
 
-    def sums_of_powers(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        if is_eager() and tokens.requires_grad:
-            return _Powers.apply(tokens, self)
-        return super().sums_of_powers(tokens)
-
     def is_worth_cutting(self, x: Tensor) -> bool:
         slots = self.count * self.width
         return is_eager() and (slots * x.shape[-1] > _LONG * self.count or slots > 4 * self.size)
@@ -86,12 +75,8 @@ class Ragged(Sequences):
         return self.unless_empty(best.scatter_reduce(0, owners, tokens, "amax"))
 
     def affine(self, tokens: Tensor, shift: Tensor, scale: Tensor | None = None) -> Tensor:
-        if not is_eager():
-            return super().affine(tokens, shift, scale)
-        out = _Repeat.apply(shift, self) if shift.requires_grad else self.repeat(shift)
-        if scale is None:
-            return out.add_(tokens)
-        return out.addcmul_(tokens, _Repeat.apply(scale, self))
+        shift = self.repeat(shift)
+        return shift + tokens if scale is None else shift.addcmul(tokens, self.repeat(scale))
 
 
 def count_from(firsts: Tensor, lengths: Tensor, total: int) -> Tensor:
@@ -143,39 +128,3 @@ class _BagSum(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
         return _bag_sum(tangent, ctx.sequences, ctx.index)
-
-
-class _Repeat(torch.autograd.Function):
-    """`Sequences.repeat`, with a backward that is several times as fast as `index_add`."""
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, sequences: Ragged) -> Tensor:
-        ctx.sequences = sequences
-        return sequences.repeat(values)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.sequences.sum(gradient).to(gradient.dtype), None
-
-    @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
-        return ctx.sequences.repeat(tangent)
-
-
-class _Powers(torch.autograd.Function):
-    """`sums_of_powers`, with one pass back in place of five."""
-
-    @staticmethod
-    def forward(ctx: Any, tokens: Tensor, sequences: Ragged) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(tokens)
-        ctx.save_for_forward(tokens)
-        ctx.sequences = sequences
-        return Sequences.sums_of_powers(sequences, tokens)
-
-    @staticmethod
-    def backward(ctx: Any, of_sums: Tensor, of_squares: Tensor) -> tuple[Tensor, None]:
-        return ctx.sequences.affine(ctx.saved_tensors[0], of_sums, 2 * of_squares), None
-
-    @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, _: None) -> tuple[Tensor, Tensor]:
-        return ctx.sequences.sum(tangent), ctx.sequences.sum(2 * ctx.saved_tensors[0] * tangent)

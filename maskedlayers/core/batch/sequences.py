@@ -69,7 +69,7 @@ class Sequences:
 
     def tolist(self) -> list[int]:
         """The lengths. Not with stand-ins, nor while tracing."""
-        return [self.width] * self.count
+        return self.lengths.tolist()
 
     def read(self) -> "Sequences":
         """The same sequences without stand-ins, if need be by waiting for the device."""
@@ -153,10 +153,6 @@ class Sequences:
         """(size, dim) to (count, dim), in at least float32."""
         return self.to_rows(tokens).sum(1, dtype=torch.promote_types(tokens.dtype, torch.float32))
 
-    def sums_of_powers(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """The `sum` of the tokens, and that of their squares."""
-        return self.sum(tokens), self.sum(tokens * tokens)
-
     @property
     def divisors(self) -> Tensor:
         """What turns a `sum` into a mean, (count, 1)."""
@@ -187,17 +183,17 @@ class Sequences:
         of a group share their statistics.
         """
 
-        def mean(sums: Tensor) -> Tensor:
-            means = sums / self.divisors
+        def mean(values: Tensor) -> Tensor:
+            means = self.sum(values) / self.divisors
             if groups is None:
                 return means
             grouped = means.unflatten(1, (groups, -1))
             return grouped.mean(2, keepdim=True).expand_as(grouped).flatten(1)
 
         with torch.no_grad():
-            rough = mean(self.sum(tokens.detach()))
+            rough = mean(tokens.detach())
         centred = self.affine(tokens, -rough)
-        rest, squares = map(mean, self.sums_of_powers(centred))
+        rest, squares = mean(centred), mean(centred * centred)
         return rough, centred, rest, torch.addcmul(squares, rest, rest, value=-1).relu()
 
 
