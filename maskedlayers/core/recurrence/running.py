@@ -21,7 +21,7 @@ States = tuple[Tensor, ...]
 """`(h,)` or `(h, c)`, each (layers * directions, sequences, size)."""
 
 # Steps of padding, summed over the rows, that cost as much as another stretch.
-_STRETCH_COST = 512
+_STRETCH_COST = 1024
 
 
 def recur(
