@@ -320,3 +320,22 @@ def test_an_error_from_one_of_torchs_parts_names_it_too():
     block, (x, mask) = ml.EncoderBlock(8, 2, norm=nn.LayerNorm(6)), stored(vectors(8), "right")
     with pytest.raises(RuntimeError, match=r"(?s)\[4, 4, 8\].*'attention_norm', the LayerNorm"):
         block(x, mask)
+
+
+@pytest.mark.parametrize("context_storage", ["right", "left", "packed"])
+@each_storage
+def test_a_context_is_given_a_row_for_each_sequence_too(storage, context_storage):
+    class AddsTheContext(ml.MaskedLayer):
+        def forward(self, x, mask, *, context, context_mask):
+            return ml.zero_padding(x + ml.zero_padding(context, context_mask).sum(1, True), mask)
+
+    sequences, contexts = vectors(8), vectors(8)[::-1]
+    (x, mask), (context, context_mask) = (
+        stored(sequences, storage),
+        stored(contexts, context_storage),
+    )
+    expected = torch.cat(
+        [own + other.sum(0) for own, other in zip(sequences, contexts, strict=True)]
+    )
+    for model in (AddsTheContext(), ml.MaskedSequential(AddsTheContext())):
+        close(real(model(x, mask, context=context, context_mask=context_mask), mask), expected)

@@ -206,3 +206,10 @@ def test_tokenwise_takes_a_convolution_over_each_tokens_own_image():
     cnn = nn.Sequential(nn.Unflatten(1, (2, 2, 2)), nn.Conv2d(2, 3, 2), nn.Flatten())
     x = torch.randn(5, 7, 8)
     close(ml.Tokenwise(cnn)(x, HOLES)[HOLES], cnn(x[HOLES]))
+
+
+def test_a_layer_that_a_tool_slips_in_is_refused_when_it_runs():
+    stack = ml.MaskedSequential(nn.Identity())
+    stack._modules["0"] = nn.Conv1d(3, 3, 1)
+    with pytest.raises(TypeError, match="MaskedConv1d"):
+        stack(torch.randn(2, 3, 3), ml.lengths_to_mask([3, 1]))
