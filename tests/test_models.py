@@ -10,7 +10,6 @@ import torch
 import maskedlayers as ml
 from maskedlayers.functional import masked_last, next_token_loss
 from maskedlayers.models import GPT, SequenceEncoder
-from tests.calling.batches import each_storage, ids, one_by_one, real, stored
 from tests.cases import MASKS, close
 
 both = pytest.mark.parametrize("kind", [GPT, SequenceEncoder])
@@ -64,23 +63,3 @@ def test_the_encoder_takes_another_pool():
     for wrong in ("max", ml.MaskedMaxPool):
         with pytest.raises(TypeError, match="MaskedPool"):
             SequenceEncoder(9, 8, num_heads=2, num_layers=1, pool=wrong)
-
-
-def stretch():
-    return ml.Sequencewise(
-        torch.nn.Upsample(scale_factor=2), channels_first=True, output_length=lambda n: 2 * n
-    )
-
-
-@each_storage
-@pytest.mark.parametrize("copied", [False, True])
-@pytest.mark.parametrize("after", [list, lambda: [stretch()]], ids=["funnel", "hourglass"])
-def test_the_encoder_pools_what_a_change_of_length_leaves(after, copied, storage):
-    kind = SequenceEncoder
-    kind = runpy.run_path(inspect.getfile(kind))["SequenceEncoder"] if copied else kind
-    model, texts = kind(11, 8, num_heads=2, num_layers=1), ids()
-    model.layers.extend([ml.MaskedAvgPool1d(2), ml.EncoderBlock(8, 2), *after()])
-    tokens, mask = stored(texts, storage)
-    close(model(tokens, mask), torch.cat([model(each[None]) for each in texts]))
-    expected = one_by_one(model.encode, texts)
-    close(real(model.encode(tokens, mask), model.output_mask(mask)), expected)

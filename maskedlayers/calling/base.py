@@ -123,7 +123,7 @@ class MaskedLayer(nn.Module):
                 continue
             if name == "forward":
                 _read_forward(cls, home, knows_layouts)
-            if name == "output_mask" and not home:
+            if name == "output_mask":
                 setattr(cls, name, rules.output_mask_on_rows(method))
             elif not knows_layouts and not (method.__module__ or "").startswith("torch."):
                 setattr(cls, name, rules.method_on_rows(name, method))

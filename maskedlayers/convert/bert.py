@@ -77,8 +77,7 @@ class Bert(SequenceEncoder):
         self, tokens: Tensor, mask: Mask = None, *, token_types: Tensor | None = None
     ) -> Tensor:
         layout = as_layout(mask, tokens)
-        x = self.encode(tokens, layout, token_types=token_types)
-        return self.pool(x, self.output_mask(layout))
+        return self.pool(self.encode(tokens, layout, token_types=token_types), layout)
 
 
 def _unfold_first_type(model: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:

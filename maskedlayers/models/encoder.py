@@ -57,8 +57,4 @@ class SequenceEncoder(MaskedPool):
 
     def forward(self, tokens: Tensor, mask: Tensor | Layout | None = None) -> Tensor:
         layout = as_layout(mask, tokens)
-        return self.pool(self.encode(tokens, layout), self.output_mask(layout))
-
-    def output_mask(self, mask: Tensor | Layout) -> Tensor | Layout:
-        """The mask of what `encode` gives. It differs once a layer changes the length."""
-        return self.layers.output_mask(mask)
+        return self.pool(self.encode(tokens, layout), layout)
