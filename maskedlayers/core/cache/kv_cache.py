@@ -57,6 +57,7 @@ class KVCache:
         before = self.ledger.lengths_before(layout)
         if self.ledger.step is not None:
             self.ledger.step.counts.append(layout.sequences.added_to(before))
+            self.ledger.check_counts()
         return layout.unpack(layout.sequences.continued(before)).clone()
 
     def select(self, rows: Tensor | Sequence[int]) -> None:

@@ -10,9 +10,15 @@ from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.reading import as_layout_now
 from maskedlayers.core.cache.contexts import Context, copy_of, stamp
 from maskedlayers.core.cache.states import Keys, Past, Summary
+from maskedlayers.core.checks import check_values
 from maskedlayers.core.modes import is_in_backward, is_readable
 
 T = TypeVar("T")
+
+_MISCOUNTED = (
+    "cache.positions counts the tokens of the first layer with a past, and was given others, as "
+    "after a stride. Use one of our position layers, or keep a count with recall and remember."
+)
 
 
 class Ledger:
@@ -76,6 +82,14 @@ class Ledger:
             self._check_follows(layer, layout, past, self.pasts[first])
         self.pasts[layer] = Past(layout.sequences.added_to(past.lengths), state, past.turns + 1)
         self.device, self.output = layout.device, layout
+        self.check_counts()
+
+    def check_counts(self) -> None:
+        """Once `lengths` include this chunk, `KVCache.positions` must have counted as far."""
+        while self.step and self.step.counts and any(key in self.pasts for key in self.step.seen):
+            first, past = next(iter(self.pasts.items()))
+            fits = past.lengths == self.step.counts.pop().to(past.lengths.device)
+            self.pasts[first] = Past(check_values(past.lengths, fits, _MISCOUNTED), *past[1:])
 
     def resize(self, layout: Layout) -> None:
         """Record an output's layout that `output_mask(mask)` cannot tell, as it needs the past."""
@@ -127,10 +141,7 @@ class Ledger:
                 "several stacks, call them inside `with cache.step():`. Pickle a cache together "
                 "with its model."
             )
-        if self.output is None or self.output is not self.resized:
-            return
-        strided, own = self.output.sequences, layout.sequences
-        if strided.width == own.width and _differ(strided.lengths, own.lengths):
+        if self.output is not None and self.output is self.resized and _differ(self.output, layout):
             raise ValueError(
                 f"this {type(layer).__name__}'s mask is not that of the strided layer before it. "
                 "In chunks, output_mask(mask) cannot know it: use cache.output_mask."
@@ -146,9 +157,10 @@ class Ledger:
         return {**vars(self), "step": None, "output": None, "resized": None}
 
 
-def _differ(one: Tensor, other: Tensor) -> bool:
-    """Whether two sets of lengths can be seen to differ, without waiting for a device."""
-    return is_readable(one) and is_readable(other) and not torch.equal(one, other)
+def _differ(first: Layout, second: Layout) -> bool:
+    one, other = first.sequences, second.sequences
+    comparable = is_readable(one.lengths) and is_readable(other.lengths)
+    return comparable and one.width == other.width and not torch.equal(one.lengths, other.lengths)
 
 
 class Undo:
@@ -197,17 +209,5 @@ class Step:
         if self.ledger.step is self and error is not None:
             self.undo()
         elif self.ledger.step is self:
-            self._check_counts()
             self.ledger.has_model |= self.whole is True and len(self.seen) > 0
             self.ledger.step = None
-
-    def _check_counts(self) -> None:
-        """The next chunk's positions go on from the cache's lengths, so these must end there."""
-        miscounted = any(_differ(count, self.ledger.lengths) for count in self.counts)
-        if miscounted and any(key in self.ledger.pasts for key in self.seen):
-            self.undo()
-            raise ValueError(
-                "cache.positions counts the tokens of the first layer with a past, and was given "
-                "others, as after a stride. Use one of our position layers there, or keep a count "
-                "of your own with recall and remember."
-            )

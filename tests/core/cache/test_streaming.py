@@ -232,10 +232,12 @@ def test_inside_a_layer_positions_count_from_before_the_chunk():
         lambda: [causal_conv(), Doubled(), Numbered()],
     ],
 )
-def test_positions_are_refused_across_a_change_of_length(layers):
-    cache = ml.KVCache()
+@pytest.mark.parametrize("compiled", [False, True])
+def test_positions_are_refused_across_a_change_of_length(layers, compiled):
+    model, cache = ml.MaskedSequential(*layers()), ml.KVCache()
+    model = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
     with pytest.raises(ValueError, match="first layer with a past"):
-        ml.MaskedSequential(*layers())(torch.randn(1, 4, 1), cache=cache)
+        model(torch.randn(1, 4, 1), cache=cache)
     assert cache.lengths.tolist() == []
 
 
@@ -246,6 +248,16 @@ def test_a_step_of_a_plain_model_is_undone_if_it_miscounts():
         conv(torch.randn(1, 4, 1), cache=cache)
         cache.positions(cache.output_mask)
     assert cache.lengths.tolist() == [4]
+
+
+def test_a_step_may_go_back_after_it_has_counted():
+    model = ml.MaskedSequential(Numbered(), ml.CausalSelfAttention(1, 1), Numbered())
+    cache = ml.KVCache()
+    with cache.step():
+        model(torch.randn(1, 4, 1), cache=cache)
+        cache.truncate(3)
+        cache.select([0, 0])
+    assert model(torch.randn(2, 1, 1), cache=cache).flatten().tolist() == [3, 3]
 
 
 def test_positions_may_come_in_a_call_of_their_own_or_before_a_stride():
