@@ -56,12 +56,12 @@ def call_with_cache(layer: Any, call: Callable, cache: KVCache, args: tuple, kwa
 
 def _test_for_chunk(layer: Any, cache: KVCache, given: dict[str, Any]) -> Callable[..., bool]:
     """A test of whether a part ran on this chunk, and not on a context or on constants."""
-    x, context = next(iter(given.values()), None), given.get("context")
-    name = next((name for name in layer._names if name in ("mask", "attention_mask")), None)
-    if context is not None and name and isinstance(x, Tensor):  # Its layout tells the two apart.
-        given[name] = as_layout(given.get(name), x)
-    layouts = (v for k, v in given.items() if isinstance(v, Layout) and k != "context_mask")
-    if (chunk := next(layouts, None)) is not None:
+    x, context = next(iter(given.values())), given.get("context")
+    masks = [name for name in layer._names if name in ("mask", "attention_mask")]
+    if context is not None and masks and isinstance(x, Tensor):  # Its layout tells the two apart.
+        given[masks[0]] = as_layout(given.get(masks[0]), x)
+    layouts = [v for k, v in given.items() if isinstance(v, Layout) and k != "context_mask"]
+    if (chunk := layouts[0] if layouts else None) is not None:
         cache.ledger.past(None, chunk)  # It refuses documents, which the layer will not see.
 
     def is_on_chunk(tokens: Tensor, mask: Any) -> bool:

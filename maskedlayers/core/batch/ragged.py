@@ -27,6 +27,7 @@ class Ragged(Sequences):
     def __init__(self, lengths: Tensor, size: int, width: int, device: torch.device) -> None:
         super().__init__(lengths.shape[0], width, device)
         self._lengths, self.size = lengths, size
+        self._list: list[int] | None = None
 
     def to(self, device: torch.device) -> Sequences:
         return Ragged(self.lengths, self.size, self.width, device)
@@ -34,6 +35,11 @@ class Ragged(Sequences):
     @property
     def lengths(self) -> Tensor:
         return self._lengths
+
+    def tolist(self) -> list[int]:
+        if self._list is None:  # In torch 2.6, a compiled backward pass cannot read them again.
+            self._list = self.lengths.tolist()
+        return self._list
 
     def _owners(self) -> Tensor:
         return self.put(torch.repeat_interleave(self.lengths, output_size=self.size))

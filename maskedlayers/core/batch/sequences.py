@@ -69,7 +69,7 @@ class Sequences:
 
     def tolist(self) -> list[int]:
         """The lengths. Not with stand-ins, nor while tracing."""
-        return self.lengths.tolist()
+        return [self.width] * self.count
 
     def read(self) -> "Sequences":
         """The same sequences without stand-ins, if need be by waiting for the device."""

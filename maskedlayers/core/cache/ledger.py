@@ -87,9 +87,9 @@ class Ledger:
     def check_counts(self) -> None:
         """Once `lengths` include this chunk, `KVCache.positions` must have counted as far."""
         while self.step and self.step.counts and any(key in self.pasts for key in self.step.seen):
-            first, past = next(iter(self.pasts.items()))
-            fits = past.lengths == self.step.counts.pop().to(past.lengths.device)
-            self.pasts[first] = Past(check_values(past.lengths, fits, _MISCOUNTED), *past[1:])
+            lengths, state, turns = self.pasts[first := next(iter(self.pasts))]
+            fits = lengths == self.step.counts.pop().to(lengths.device)
+            self.pasts[first] = Past(check_values(lengths, fits, _MISCOUNTED), state, turns)
 
     def resize(self, layout: Layout) -> None:
         """Record an output's layout that `output_mask(mask)` cannot tell, as it needs the past."""

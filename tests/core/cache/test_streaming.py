@@ -292,3 +292,10 @@ def test_a_chunk_after_a_prefill_without_gradients_reaches_the_encoder(mode):
         model(tokens[:, :3], context=tokens, cache=cache)
     model(tokens[:, 3:], context=tokens, cache=cache).square().sum().backward()
     assert all(parameter.grad.any() for parameter in model.encoder[2].feed_forward.parameters())
+
+
+def test_a_compiled_layer_of_ones_own_counts_on():
+    model, cache = ml.MaskedSequential(causal_conv(), Numbered()), ml.KVCache()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    found = [compiled(torch.randn(1, 2, 1), cache=cache).flatten().tolist() for _ in range(2)]
+    assert found == [[0, 1], [2, 3]]
