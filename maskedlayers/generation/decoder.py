@@ -12,7 +12,7 @@ from maskedlayers.calling.parts import takes_context, unwrap
 from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.masks import as_mask
 from maskedlayers.core.cache.kv_cache import KVCache
-from maskedlayers.core.checks import check_tensor, describe
+from maskedlayers.core.checks import check_batch, describe
 from maskedlayers.core.modes import inference_mode, is_hooked, upload
 from maskedlayers.functional import masked_last
 from maskedlayers.generation.probe import is_trusted, probe
@@ -137,7 +137,9 @@ def _context(context: Tensor | None, mask: Mask, rows: int) -> dict[str, Tensor]
         if mask is not None:
             raise TypeError("context_mask was given without a context. Pass context= too.")
         return {}
-    if len(check_tensor(context, "context")) != rows:
+    if not isinstance(context, Tensor) or context.ndim != 1:  # It may be a label for each row.
+        check_batch(context, "context")
+    if len(context) != rows:
         raise ValueError(f"got {len(context)} contexts for {rows} prompts. Give each its own.")
     if mask is None:
         return {"context": context}

@@ -164,6 +164,7 @@ def test_sampling_follows_the_distribution(options, expected):
         ({"generator": [torch.Generator(), None]}, "manual_seed"),
         ({"generator": [torch.Generator()]}, "1 generators for 2 rows"),
         ({"context": torch.ones(3, 2)}, "3 contexts for 2 prompts"),
+        ({"context": torch.tensor(1)}, r"context must be .* got shape \(\)"),
         ({"cache": {}}, "KVCache"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
