@@ -200,7 +200,7 @@ def _read_forward(cls: type[MaskedLayer], home: str, knows_layouts: bool) -> Non
 def _mask_keyword(forward: Callable) -> str | None:
     """The name by which a stack passes the mask, unless it may simply come second."""
     parameters = inspect.signature(forward).parameters
-    mask = next((name for name in parameters if name in ("mask", "attention_mask")), None)
+    mask = next((name for name in parameters if name in rules.MASK_NAMES), None)
     positional = [p.name for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
     return None if positional[1:2] == [mask] else mask
 

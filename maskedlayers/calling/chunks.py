@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from maskedlayers.calling.rules import Arguments
+from maskedlayers.calling.rules import MASK_NAMES, Arguments
 from maskedlayers.core.batch import handouts
 from maskedlayers.core.batch.layout import Layout
 from maskedlayers.core.batch.reading import as_layout
@@ -57,7 +57,7 @@ def call_with_cache(layer: Any, call: Callable, cache: KVCache, args: tuple, kwa
 def _test_for_chunk(layer: Any, cache: KVCache, given: dict[str, Any]) -> Callable[..., bool]:
     """A test of whether a part ran on this chunk, and not on a context or on constants."""
     x, context = next(iter(given.values())), given.get("context")
-    masks = [name for name in layer._names if name in ("mask", "attention_mask")]
+    masks = [name for name in layer._names if name in MASK_NAMES]
     if context is not None and masks and isinstance(x, Tensor):  # Its layout tells the two apart.
         given[masks[0]] = as_layout(given.get(masks[0]), x)
     layouts = [v for k, v in given.items() if isinstance(v, Layout) and k != "context_mask"]

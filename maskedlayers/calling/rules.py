@@ -22,6 +22,7 @@ from maskedlayers.core.modes import is_eager, pytree, with_own_code
 
 Inputs = dict[str, Literal["per_token", "per_sequence", "context"]]
 CONTEXT: Inputs = {"context": "context", "context_mask": "context"}
+MASK_NAMES = ("mask", "attention_mask")
 
 
 class Arguments:
