@@ -61,7 +61,8 @@ def _test_for_chunk(layer: Any, cache: KVCache, given: dict[str, Any]) -> Callab
     if context is not None and masks and isinstance(x, Tensor):  # Its layout tells the two apart.
         given[masks[0]] = as_layout(given.get(masks[0]), x)
     layouts = [v for k, v in given.items() if isinstance(v, Layout) and k != "context_mask"]
-    if (chunk := layouts[0] if layouts else None) is not None:
+    chunk = layouts[0] if layouts else None
+    if chunk is not None:
         cache.ledger.past(None, chunk)  # It refuses documents, which the layer will not see.
 
     def is_on_chunk(tokens: Tensor, mask: Any) -> bool:

@@ -87,7 +87,8 @@ class Ledger:
     def check_counts(self) -> None:
         """Once `lengths` include this chunk, `KVCache.positions` must have counted as far."""
         while self.step and self.step.counts and any(key in self.pasts for key in self.step.seen):
-            lengths, state, turns = self.pasts[first := next(iter(self.pasts))]
+            first = next(iter(self.pasts))
+            lengths, state, turns = self.pasts[first]
             fits = lengths == self.step.counts.pop().to(lengths.device)
             self.pasts[first] = Past(check_values(lengths, fits, _MISCOUNTED), state, turns)
 
