@@ -44,6 +44,23 @@ class Gate(ml.MaskedLayer):
         return layout.unpack(tokens * self.proj(tokens).sigmoid())
 
 
+def scaled(x, scale=2.0, mask=None):
+    return ml.zero_padding(scale * x, mask)
+
+
+def one_hot(tokens, mask=None):
+    return ml.zero_padding(nn.functional.one_hot(tokens, 5).float(), mask)
+
+
+def edited():
+    """Has functions assigned in place of a `forward` and an `encode`."""
+    encoder = SequenceEncoder(5, 4, num_heads=2, num_layers=0, max_length=8)
+    encoder.encode = one_hot
+    layer = ml.MaskedLayer()
+    layer.forward = scaled
+    return ml.MaskedSequential(ml.TokenEmbedding(5, 4), layer), encoder
+
+
 def streamer():
     """Leaves every kind of state in a cache."""
     attention = ml.CausalSelfAttention(4, 2, window=2, score_bias=ml.ALiBi(2), cached_length=4)
@@ -64,6 +81,7 @@ def models():
     language, sizes = transformers.AutoModelForCausalLM, {"intermediate_size": 4}
     rope = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 2.0, "low_freq_factor": 1.0}
     rope |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 4}
+    kin = {"roberta": sizes, "xlm-roberta": sizes, "mpnet": sizes, "distilbert": {"hidden_dim": 4}}
     pools = (ml.MaskedMaxPool, ml.MaskedSumPool, ml.MaskedFirstPool, ml.MaskedLastPool)
     return {
         "gpt": GPT(5, 4, num_heads=2, num_layers=1, max_length=8),
@@ -102,6 +120,11 @@ def models():
         "t5": converted("t5", transformers.AutoModelForSeq2SeqLM, d_kv=2, d_ff=4),
         "classifier": converted("bert", transformers.AutoModelForSequenceClassification, **sizes),
         "tagger": converted("bert", transformers.AutoModelForTokenClassification, **sizes),
+        **{
+            kind: converted(kind, transformers.AutoModelForSequenceClassification, **options)
+            for kind, options in kin.items()
+        },
+        **dict(zip(("own forward", "own encode"), edited(), strict=True)),
     }
 
 

@@ -3,6 +3,7 @@
 import io
 import lzma
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from tests.released.make import DOCUMENTS, MASK, TOKENS, context, models, output
 
 HERE = Path(__file__).parent
 FILES = sorted(HERE.glob("*.pt.xz"))
+PROGRAMS = sorted(HERE.glob("*/programs/*.py"))
 
 
 def load(file):
@@ -91,17 +93,21 @@ def test_every_public_name_unpickles_as_itself(since_layouts):
         assert each is getattr(ml, name, None) or each is getattr(ml.functional, name)
 
 
-@pytest.mark.parametrize("file", sorted(HERE.glob("*/programs/*.py")), ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", PROGRAMS, ids=lambda file: f"{file.parts[-3]} {file.stem}")
 def test_the_programs_of_a_released_manual_still_run(file, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)  # One imports a file that it wrote.
+    monkeypatch.setitem(sys.modules, "my_encoder", None)
+    del sys.modules["my_encoder"]
     assert "torch" in runpy.run_path(str(file))  # They hold assertions of their own.
 
 
 @pytest.mark.parametrize("name", ["encoder", "gpt", "seq2seq"])
 @pytest.mark.parametrize("packed", [False, True])
-def test_an_unedited_copy_of_a_released_model_file_equals_our_model(name, packed, path):
-    ours = load(HERE / "0.2.0.pt.xz")["models"][name]["model"]
-    kind = runpy.run_path(str(HERE / f"0.2.0/models/{name}.py"))[type(ours).__name__]
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
+def test_an_unedited_copy_of_a_released_model_file_equals_our_model(release, name, packed, path):
+    ours = load(HERE / f"{release}.pt.xz")["models"][name]["model"]
+    kind = runpy.run_path(str(HERE / f"{release}/models/{name}.py"))[type(ours).__name__]
     copied = kind(5, 4, num_heads=2, num_layers=1, max_length=8).eval()
     copied.load_state_dict(ours.state_dict())
     mask = ml.Layout(MASK, documents=DOCUMENTS) if packed else MASK
