@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from maskedlayers.core import linear, modes
+from maskedlayers.core import faster as linear
 from maskedlayers.core.attention import buckets
 from maskedlayers.core.batch import ragged, reading, reductions
+from maskedlayers.core.runtime import modes
 from tests.accelerator import device as simulated
 
 torch.set_num_threads(1)  # The tensors are tiny, and the tests run in parallel.

@@ -21,6 +21,7 @@ SOURCES = {
 }
 # From the ground up. A file imports from its own folder and from lower floors.
 FLOORS = [
+    ["core.runtime"],
     ["core"],
     ["core.batch"],
     ["core.cache"],
@@ -34,7 +35,7 @@ FLOORS = [
     ["convert", "testing", "plot"],
 ]
 FLOOR = {folder: height for height, folders in enumerate(FLOORS) for folder in folders}
-PRIVATE = re.compile(r"\b(torch|nn|sys)(\.\w+)*\._(?!_)\w+")
+PRIVATE = re.compile(r"\b(torch|nn|sys)(\.\w+)*\._(?!_)\w+|\._(\w+_hooks|compiled_call_impl)\b")
 
 
 def names_imported_by(module):
@@ -75,7 +76,7 @@ def test_imports_run_only_downwards():
 def test_no_files_import_each_other_in_a_circle():
     graph = {module: files_imported_by(module) for module in SOURCES}
     order = list(graphlib.TopologicalSorter(graph).static_order())  # A circle raises.
-    assert order.index("core.modes") < order.index("layers.blocks") < order.index("models.gpt")
+    assert order.index("core.checks") < order.index("layers.blocks") < order.index("models.gpt")
 
 
 def test_the_models_import_only_public_names():
@@ -92,7 +93,11 @@ def test_private_names_of_torch_and_python_are_in_one_file():
         text = "\n".join([path.read_text("utf-8"), *names_imported_by(module)])
         if names := {match[0] for match in PRIVATE.finditer(text)}:
             found[module] = names
-    assert found.pop("core.modes") >= {"sys._getframe", "torch.utils._pytree", "torch._dynamo"}
+    assert found.pop("core.runtime.internals") >= {
+        "sys._getframe",
+        "torch._dynamo",
+        "._forward_hooks",
+    }
     assert found == {}
 
 
@@ -126,4 +131,4 @@ torch.testing.assert_close(out[1:, :2], block(x[1:, :2]))
 )
 def test_a_nightly_counts_as_its_release(version, compiles, monkeypatch):
     monkeypatch.setattr(torch, "__version__", TorchVersion(version))
-    assert runpy.run_path(SOURCES["core.modes"])["COMPILES_UNKNOWN_SIZES"] is compiles
+    assert runpy.run_path(SOURCES["core.runtime.modes"])["COMPILES_UNKNOWN_SIZES"] is compiles

@@ -14,7 +14,10 @@ from maskedlayers.core.batch.layout import Layout
 from maskedlayers.core.batch.reading import layout_of
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_mask, describe
-from maskedlayers.core.modes import is_eager, is_hooked, with_more_graphs, with_own_code
+from maskedlayers.core.runtime.compiling import with_own_code
+from maskedlayers.core.runtime.hooks import is_hooked
+from maskedlayers.core.runtime.internals import is_compiled_in_place, with_more_graphs
+from maskedlayers.core.runtime.modes import is_eager
 
 Result = TypeVar("Result", covariant=True)
 
@@ -216,7 +219,7 @@ def inputs_of_parts(module: nn.Module) -> rules.Inputs:
 def _call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run the layer's hooks and `forward`, each with the kind of mask that it knows."""
     run = nn.Module.__call__
-    if layer._compiled_call_impl is not None and is_eager():
+    if is_compiled_in_place(layer) and is_eager():
         run = with_more_graphs(run)
     if not layer._knows_layouts():
         return rules.on_rows(layer, run, "forward", layer._names, args, kwargs)

@@ -8,14 +8,20 @@ from torch import Tensor, nn
 
 from maskedlayers.calling import rules
 from maskedlayers.calling.base import MaskedLayer, inputs_of_parts
-from maskedlayers.calling.parts import check_layer, is_idle, is_per_token, is_watched, unwrap
+from maskedlayers.calling.parts import check_layer, is_idle, is_per_token, unwrap
 from maskedlayers.core.batch.layout import Layout, Mask, repack
 from maskedlayers.core.batch.reading import as_layout
 from maskedlayers.core.batch.static import with_stand_ins
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_features, check_values
-from maskedlayers.core.linear import apply_linear
-from maskedlayers.core.modes import is_eager, is_hooked, with_more_graphs
+from maskedlayers.core.faster import apply_linear
+from maskedlayers.core.runtime.hooks import is_hooked, is_watched
+from maskedlayers.core.runtime.internals import (
+    inside_compile,
+    is_compiled_in_place,
+    with_more_graphs,
+)
+from maskedlayers.core.runtime.modes import is_eager
 
 _KEEP_THE_SHAPE = "Keep the width and the length: use stride 1 and 'same' or 'causal' padding."
 
@@ -94,7 +100,7 @@ class Call:
         if self.cache is not None:
             _check_takes_cache(layer)
             keywords["cache"], self.cache.ledger.resized = self.cache, None
-        compiled = "_orig_mod" in part._modules and is_eager()
+        compiled = inside_compile(part) is not None and is_eager()
         run = with_more_graphs(part.__call__) if compiled else part
         if layer._mask_keyword is None:
             out = run(x, given, **keywords)
@@ -182,7 +188,7 @@ def _may_see_packed_row(part: nn.Module, layer: MaskedLayer, layout: Layout) -> 
     """Whether nobody else would see what one of our layers is given."""
     if is_hooked(layer):
         return False
-    if part is layer and layer._compiled_call_impl is None:
+    if part is layer and not is_compiled_in_place(layer):
         return True
     for wrapper in part.modules():
         if wrapper is layer:

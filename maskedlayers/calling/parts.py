@@ -5,7 +5,8 @@ from typing import Any
 from torch import nn
 
 from maskedlayers.calling.base import MaskedLayer
-from maskedlayers.core.modes import COMPILER, BatchNorm, is_hooked
+from maskedlayers.core.runtime.hooks import is_watched, kind_of
+from maskedlayers.core.runtime.internals import COMPILER, BatchNorm
 
 _PER_TOKEN = (
     *(nn.Linear, nn.Dropout, nn.Identity, nn.AlphaDropout),
@@ -15,9 +16,6 @@ _PER_TOKEN = (
 )
 _NORMS = (nn.LayerNorm, nn.RMSNorm)
 _ALONG_AN_AXIS = (nn.Softmax, nn.LogSoftmax, nn.Softmin, nn.GLU)
-_FORWARDS: dict[type, Any] = {
-    kind: kind.forward for kind in (*_PER_TOKEN, *_NORMS, *_ALONG_AN_AXIS, nn.Embedding)
-}
 
 # The packages whose wrappers pass a call on, and the children that they pass it to.
 _WRAPPERS = (COMPILER, "torch.distributed.", "peft.")
@@ -67,12 +65,6 @@ def takes_context(module: nn.Module) -> bool:
     return isinstance(layer, MaskedLayer) and layer.takes_context
 
 
-def kind_of(module: nn.Module) -> type[nn.Module]:
-    """The class whose `forward` runs, so that a subclass counts only if it computes the same."""
-    kind = type(module)
-    return kind if kind in _FORWARDS else next(k for k in kind.__mro__ if "forward" in k.__dict__)
-
-
 def is_per_token(module: nn.Module) -> bool:
     """Whether this is torch's own, treats each token alone, and is harmless on zeros."""
     inner: Any = unwrap(module)
@@ -91,14 +83,6 @@ def is_per_token(module: nn.Module) -> bool:
         return inner.dim in (-1, 2)
     quantized = type(inner).__module__.startswith("torch.ao.nn.")
     return quantized and type(inner).__name__ in ("Linear", "LinearReLU", "Embedding")
-
-
-def is_watched(module: nn.Module) -> bool:
-    """Whether a hook or a patch would see what one of torch's modules is given."""
-    kind = kind_of(module)
-    if is_hooked(module) or _FORWARDS.get(kind, kind.forward) is not kind.forward:
-        return True
-    return len(module._modules) > 0 and any(is_watched(part) for part in module.children())
 
 
 def is_idle(module: nn.Module) -> bool:
@@ -145,7 +129,8 @@ def _refuse_token_axis(module: Any, axes: int | None) -> int | None:
         return axes + len(module.unflattened_size) - 1
     if axes and isinstance(module, nn.Flatten):
         return axes - (module.end_dim % axes - module.start_dim % axes)
-    return axes if kind_of(module) in _FORWARDS or is_per_token(module) else None
+    keeps_axes = kind_of(module) in (*_NORMS, *_ALONG_AN_AXIS) or is_per_token(module)
+    return axes if keeps_axes else None
 
 
 def check_layer(module: nn.Module) -> None:

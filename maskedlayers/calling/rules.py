@@ -18,7 +18,9 @@ from maskedlayers.core.batch import handouts
 from maskedlayers.core.batch.layout import Layout, repack
 from maskedlayers.core.batch.reading import as_layout, layout_of
 from maskedlayers.core.checks import describe
-from maskedlayers.core.modes import is_eager, pytree, with_own_code
+from maskedlayers.core.runtime.compiling import with_own_code
+from maskedlayers.core.runtime.internals import pytree
+from maskedlayers.core.runtime.modes import is_eager
 
 Inputs = dict[str, Literal["per_token", "per_sequence", "context"]]
 CONTEXT: Inputs = {"context": "context", "context_mask": "context"}

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from maskedlayers.core.modes import pytree
+from maskedlayers.core.runtime.hooks import is_altered
+from maskedlayers.core.runtime.internals import pytree
 
 Outputs = tuple[Tensor, Tensor]  # Ours, and the source's.
 _TOLERANCE = 1e-5  # Of the largest output. Rounding in float64 stays far below it.
@@ -43,7 +44,7 @@ def prove(
             return
         difference = f"by {(actual - expected).abs().max():.2g}"
     cause = "A layer or a setting was changed after it was built."
-    if suspects := [path for path, part in parts.items() if _is_altered(part)]:
+    if suspects := [path for path, part in parts.items() if is_altered(part)]:
         cause = f"There is a hook or a replaced forward on {', '.join(suspects[:5])}."
     raise ValueError(
         f"our model and the {type(source).__name__} differ on a few tokens ({difference}). "
@@ -60,13 +61,6 @@ def temporarily(owners: Iterable[object], **settings: object) -> Iterator[None]:
                 stack.callback(setattr, owner, name, getattr(owner, name))
                 setattr(owner, name, value)
         yield
-
-
-def _is_altered(part: nn.Module) -> bool:
-    hooks = [*part._forward_pre_hooks.values(), *part._forward_hooks.values()]
-    # transformers leaves hooks of its own behind once it has been asked for hidden states.
-    homes = [getattr(hook, "__module__", None) or "" for hook in hooks]
-    return "forward" in vars(part) or any(not home.startswith("transformers.") for home in homes)
 
 
 class _Float64OnCpu(TorchFunctionMode):

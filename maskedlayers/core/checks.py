@@ -5,14 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from maskedlayers.core.modes import (
-    assert_on_device,
-    can_wait_for,
-    eager_operator,
-    is_exported,
-    is_readable,
-    is_transformed,
-)
+from maskedlayers.core.runtime.compiling import eager_operator
+from maskedlayers.core.runtime.internals import assert_on_device, is_transformed
+from maskedlayers.core.runtime.modes import can_wait_for, is_exported, is_readable
 
 
 def describe(value: object) -> str:

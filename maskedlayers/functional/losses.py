@@ -21,7 +21,7 @@ from maskedlayers.core.checks import (
     check_values,
     describe,
 )
-from maskedlayers.core.modes import compiled_as_constant
+from maskedlayers.core.runtime.internals import compiled_as_constant
 
 Reduction = Literal["mean", "sum", "none"]
 

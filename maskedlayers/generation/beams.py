@@ -10,7 +10,7 @@ from torch import Tensor
 
 from maskedlayers.core.batch.collating import pad_batch
 from maskedlayers.core.batch.sequences import widen
-from maskedlayers.core.modes import upload
+from maskedlayers.core.runtime.devices import upload
 from maskedlayers.generation.choosing import Editor, refuse_row
 from maskedlayers.generation.decoder import Decoder
 

@@ -13,7 +13,9 @@ from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.masks import as_mask
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_batch, describe
-from maskedlayers.core.modes import inference_mode, is_hooked, upload
+from maskedlayers.core.runtime.devices import upload
+from maskedlayers.core.runtime.hooks import is_hooked
+from maskedlayers.core.runtime.internals import inference_mode, inside_compile
 from maskedlayers.functional import masked_last
 from maskedlayers.generation.probe import is_trusted, probe
 
@@ -45,7 +47,7 @@ class Decoder:
         self.cache = KVCache(forget=True) if cache is None else cache
         self._rows = list(range(len(tokens)))  # The caller's row for each of the model's.
 
-        self._uncompiled = getattr(model, "_orig_mod", model)
+        self._uncompiled = model if (inner := inside_compile(model)) is None else inner
         self._parts = list(self._uncompiled.modules())
         self._trusted = all(map(is_trusted, self._parts))
         # Whether no tensor of a step reaches other people's code, which may want to keep it.

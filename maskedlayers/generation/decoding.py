@@ -11,7 +11,7 @@ from maskedlayers.core.batch.layout import Mask
 from maskedlayers.core.batch.masks import as_mask
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_sizes, check_tokens
-from maskedlayers.core.modes import upload
+from maskedlayers.core.runtime.devices import upload
 from maskedlayers.generation.beams import beam_search
 from maskedlayers.generation.choosing import EditLogits, Editor, Generators, Sampler, refuse_row
 from maskedlayers.generation.decoder import Decoder

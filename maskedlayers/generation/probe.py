@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from maskedlayers.calling.parts import takes_context, unwrap
 from maskedlayers.core.batch.masks import Side, lengths_to_mask
 from maskedlayers.core.cache.kv_cache import KVCache
-from maskedlayers.core.modes import upload
+from maskedlayers.core.runtime.devices import upload
 
 # These packages' modules refuse a cache that they cannot honour.
 _TRUSTED = ("maskedlayers.", "torch.", "peft.")

@@ -16,7 +16,7 @@ from maskedlayers.core.batch.reading import checked_layout
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.cache.states import Keys
 from maskedlayers.core.checks import check_sizes
-from maskedlayers.core.linear import apply_linear
+from maskedlayers.core.faster import apply_linear
 
 MAX_CACHED_LENGTH = 32_768  # That is a gigabyte for each layer.
 

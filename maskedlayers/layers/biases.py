@@ -8,7 +8,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from maskedlayers.core.checks import check_sizes
-from maskedlayers.core.modes import upload
+from maskedlayers.core.runtime.devices import upload
 
 
 class ALiBi(nn.Module):

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from maskedlayers.calling.base import MaskedLayer
 from maskedlayers.calling.call import Call
-from maskedlayers.calling.parts import check_layer, ends_time, kind_of, unwrap
+from maskedlayers.calling.parts import check_layer, ends_time, unwrap
 from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_features
+from maskedlayers.core.runtime.hooks import kind_of
 
 
 class MaskedSequential(MaskedLayer, nn.Sequential):

@@ -11,7 +11,7 @@ from maskedlayers.core.batch.layout import Mask
 from maskedlayers.core.batch.reading import as_layout, checked_layout
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_ids, check_sizes, check_tokens
-from maskedlayers.core.linear import linear
+from maskedlayers.core.faster import linear
 
 
 class Table(MaskedLayer, nn.Embedding):

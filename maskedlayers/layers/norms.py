@@ -12,7 +12,7 @@ from maskedlayers.core.batch.layout import Mask
 from maskedlayers.core.batch.reading import checked_layout
 from maskedlayers.core.batch.sequences import widen
 from maskedlayers.core.cache.kv_cache import KVCache
-from maskedlayers.core.modes import is_called_by
+from maskedlayers.core.runtime.internals import is_called_by
 
 
 class MaskedBatchNorm(MaskedLayer, nn.BatchNorm1d):

@@ -13,7 +13,7 @@ from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.reading import checked_layout
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_sizes, check_values
-from maskedlayers.core.modes import has_values, is_eager, is_readable
+from maskedlayers.core.runtime.modes import has_values, is_eager, is_readable
 from maskedlayers.layers.embeddings import Table
 
 _TICKS = 2**32

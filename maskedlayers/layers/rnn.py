@@ -9,8 +9,8 @@ from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.reading import checked_layout
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import describe
-from maskedlayers.core.modes import uncompiled
 from maskedlayers.core.recurrence.running import States, recur
+from maskedlayers.core.runtime.compiling import uncompiled
 
 
 class MaskedRNN(MaskedLayer):

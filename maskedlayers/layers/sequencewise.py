@@ -7,13 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from maskedlayers.calling.base import MaskedLayer
-from maskedlayers.calling.parts import kind_of
 from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.reading import as_layout
 from maskedlayers.core.batch.sequences import Sequences, equal_groups
 from maskedlayers.core.batch.static import ordinary
 from maskedlayers.core.checks import check_features, describe
-from maskedlayers.core.modes import BatchNorm, has_values, is_exported, uncompiled
+from maskedlayers.core.runtime.compiling import uncompiled
+from maskedlayers.core.runtime.hooks import kind_of
+from maskedlayers.core.runtime.internals import BatchNorm
+from maskedlayers.core.runtime.modes import has_values, is_exported
 
 
 class Sequencewise(MaskedLayer):

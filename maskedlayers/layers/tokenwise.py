@@ -9,7 +9,7 @@ from maskedlayers.core.batch.layout import Mask
 from maskedlayers.core.batch.reading import as_layout, checked_layout
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_features, check_sizes, check_tokens, describe
-from maskedlayers.core.linear import apply_linear
+from maskedlayers.core.faster import apply_linear
 
 
 class PerToken(MaskedLayer):

@@ -9,8 +9,9 @@ from maskedlayers.calling.base import MaskedLayer
 from maskedlayers.core.batch.layout import Layout
 from maskedlayers.core.batch.ragged import count_from
 from maskedlayers.core.batch.reductions import split
-from maskedlayers.core.batch.sequences import Sequences, recurring
-from maskedlayers.core.modes import is_exported, is_traced
+from maskedlayers.core.batch.sequences import Sequences
+from maskedlayers.core.runtime.devices import recurring
+from maskedlayers.core.runtime.modes import is_exported, is_traced
 
 
 class SlidingWindow(MaskedLayer):

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from maskedlayers.core.modes import COMPILER
+from maskedlayers.core.runtime.internals import COMPILER
 
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, set)  # A subclass may not let us refill it.
 

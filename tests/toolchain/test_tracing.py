@@ -13,8 +13,8 @@ from torch.export import Dim
 from torch.utils.flop_counter import FlopCounterMode
 
 import maskedlayers as ml
-from maskedlayers.core import modes
 from maskedlayers.core.attention import kernel
+from maskedlayers.core.runtime import modes
 from maskedlayers.functional import masked_loss, masked_mean, masked_softmax, next_token_loss
 from maskedlayers.models import GPT
 from tests.cases import CASES, DOCUMENTS, MASKS, close, each_case, masks, poison, results

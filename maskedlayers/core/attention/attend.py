@@ -8,7 +8,7 @@ from maskedlayers.core.attention.kernel import attend_rows, block_size
 from maskedlayers.core.attention.scoring import Grid, Scoring
 from maskedlayers.core.batch.sequences import Sequences
 from maskedlayers.core.cache.states import Keys
-from maskedlayers.core.modes import is_readable, is_traced
+from maskedlayers.core.runtime.modes import is_readable, is_traced
 
 
 def attend(

@@ -9,7 +9,8 @@ from torch import Tensor
 from maskedlayers.core.attention import kernel
 from maskedlayers.core.attention.scoring import Grid, Scoring
 from maskedlayers.core.batch.ragged import count_from
-from maskedlayers.core.batch.sequences import Sequences, equal_groups, recurring
+from maskedlayers.core.batch.sequences import Sequences, equal_groups
+from maskedlayers.core.runtime.devices import recurring
 
 
 class Costs(NamedTuple):

@@ -10,7 +10,7 @@ from maskedlayers.core.attention.buckets import attend_in_buckets
 from maskedlayers.core.attention.scoring import Scoring, last_position
 from maskedlayers.core.batch.ragged import Ragged
 from maskedlayers.core.batch.sequences import Sequences
-from maskedlayers.core.modes import eager_operator
+from maskedlayers.core.runtime.compiling import eager_operator
 
 _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? table, Tensor query_lengths, Tensor key_lengths, "

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from maskedlayers.core.attention.scoring import Grid, Scoring
 from maskedlayers.core.attention.weights import for_each_head, weights_of_rows
-from maskedlayers.core.modes import is_traced
+from maskedlayers.core.runtime.modes import is_traced
 
 # Narrow windows are computed in blocks of this many queries, so that each call is worth making.
 MIN_BLOCK = 128

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maskedlayers.core.checks import describe
-from maskedlayers.core.modes import is_eager
+from maskedlayers.core.runtime.modes import is_eager
 
 ScoreBias = Callable[[Tensor, Tensor], Tensor]
 

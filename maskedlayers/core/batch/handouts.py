@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from maskedlayers.core.modes import is_eager
+from maskedlayers.core.runtime.modes import is_eager
 
 
 def copy_of(mask: Tensor, layout: Any) -> Tensor:

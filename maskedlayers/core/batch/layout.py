@@ -12,16 +12,10 @@ from maskedlayers.core.batch.ragged import Ragged
 from maskedlayers.core.batch.sequences import Sequences, flatten, keep
 from maskedlayers.core.batch.static import Static
 from maskedlayers.core.checks import check_fit, check_mask, check_tokens
-from maskedlayers.core.modes import (
-    can_skip,
-    eager_operator,
-    has_values,
-    is_readable,
-    is_traced,
-    uncompiled,
-    unknown_size,
-    upload,
-)
+from maskedlayers.core.runtime.compiling import eager_operator, uncompiled
+from maskedlayers.core.runtime.devices import upload
+from maskedlayers.core.runtime.internals import unknown_size
+from maskedlayers.core.runtime.modes import can_skip, has_values, is_readable, is_traced
 
 
 class Layout:

@@ -10,7 +10,7 @@ from maskedlayers.core.batch import handouts
 from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.reading import as_layout, layout_in_place
 from maskedlayers.core.checks import check_batch, check_mask, check_sizes, check_values, describe
-from maskedlayers.core.modes import is_traced
+from maskedlayers.core.runtime.modes import is_traced
 
 Side = Literal["right", "left"]
 

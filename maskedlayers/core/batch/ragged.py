@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from maskedlayers.core.batch.sequences import Sequences, widen
-from maskedlayers.core.modes import is_eager
+from maskedlayers.core.runtime.modes import is_eager
 
 # embedding_bag adds one token after another, so its rounding error grows with the size of a bag.
 _MAX_BAG = 256

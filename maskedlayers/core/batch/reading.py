@@ -14,7 +14,8 @@ from maskedlayers.core.checks import (
     check_mask,
     check_tensor,
 )
-from maskedlayers.core.modes import assume_equal, can_skip, is_readable
+from maskedlayers.core.runtime.internals import assume_equal
+from maskedlayers.core.runtime.modes import can_skip, is_readable
 
 # From this many elements on, a CPU gathers the real tokens faster than it clears the padding.
 _LARGE = 50_000

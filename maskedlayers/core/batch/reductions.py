@@ -10,7 +10,7 @@ from torch import Tensor
 from maskedlayers.core.batch.layout import Layout
 from maskedlayers.core.batch.ragged import Ragged
 from maskedlayers.core.batch.sequences import amax, flatten
-from maskedlayers.core.modes import is_readable, is_traced
+from maskedlayers.core.runtime.modes import is_readable, is_traced
 
 # From this many elements in a sequence on, a CPU finds maxima faster one sequence at a time.
 _LONG = 4096

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maskedlayers.core.modes import is_eager, is_exported, is_readable, is_traced, upload
+from maskedlayers.core.runtime.devices import upload
+from maskedlayers.core.runtime.modes import is_eager, is_exported, is_readable, is_traced
 
 T = TypeVar("T")
 
@@ -225,11 +226,3 @@ def equal_groups(keys: list) -> list[list[int]]:
     for i, key in enumerate(keys):
         groups[key].append(i)
     return list(groups.values())
-
-
-def recurring(size: int, least_step: int = 1, steps: int = 4) -> int:
-    """`size`, rounded up to one of so many `steps` between two powers of two.
-
-    oneDNN and cuDNN prepare a kernel for each new shape, which can take longer than running it.
-    """
-    return size + -size % max(2 ** size.bit_length() // (2 * steps), least_step)

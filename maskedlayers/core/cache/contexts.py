@@ -7,7 +7,8 @@ from torch import Tensor
 
 from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.checks import check_values
-from maskedlayers.core.modes import can_wait_for, is_traced, upload
+from maskedlayers.core.runtime.devices import upload
+from maskedlayers.core.runtime.modes import can_wait_for, is_traced
 
 Stamp = tuple[Tensor, Mask, int, bool] | None
 

@@ -14,7 +14,8 @@ from maskedlayers.core.cache.contexts import Context
 from maskedlayers.core.cache.ledger import Ledger, Step
 from maskedlayers.core.cache.states import Past, Summary
 from maskedlayers.core.checks import check_tokens, describe
-from maskedlayers.core.modes import pytree, upload
+from maskedlayers.core.runtime.devices import upload
+from maskedlayers.core.runtime.internals import pytree
 
 T = TypeVar("T")
 

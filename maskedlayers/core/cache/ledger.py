@@ -11,7 +11,7 @@ from maskedlayers.core.batch.reading import as_layout_now
 from maskedlayers.core.cache.contexts import Context, copy_of, stamp
 from maskedlayers.core.cache.states import Keys, Past, Summary
 from maskedlayers.core.checks import check_values
-from maskedlayers.core.modes import is_in_backward, is_readable
+from maskedlayers.core.runtime.modes import is_in_backward, is_readable
 
 T = TypeVar("T")
 

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maskedlayers.core.batch.sequences import Sequences, keep
-from maskedlayers.core.modes import is_eager, is_readable, upload
+from maskedlayers.core.runtime.devices import upload
+from maskedlayers.core.runtime.modes import is_eager, is_readable
 
 
 class Summary(NamedTuple):

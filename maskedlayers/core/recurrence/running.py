@@ -13,9 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from maskedlayers.core.batch.sequences import Sequences, recurring
-from maskedlayers.core.modes import can_wait_for, is_exported, is_hooked
+from maskedlayers.core.batch.sequences import Sequences
 from maskedlayers.core.recurrence.onnx import onnx_rnn
+from maskedlayers.core.runtime.devices import recurring
+from maskedlayers.core.runtime.hooks import is_altered, kind_of
+from maskedlayers.core.runtime.modes import can_wait_for, is_exported
 
 States = tuple[Tensor, ...]
 """`(h,)` or `(h, c)`, each (layers * directions, sequences, size)."""
@@ -33,8 +35,7 @@ def recur(
         tokens = tokens.to(torch.get_autocast_dtype("cpu"))
     states = tuple(state.to(tokens.dtype) for state in states)
     # Hooks, weight norm, subclasses and quantized RNNs need the module itself to be called.
-    plain = type(rnn).forward in (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward)
-    plain = plain and type(rnn).__call__ is nn.Module.__call__ and not is_hooked(rnn)
+    plain = kind_of(rnn) in (nn.LSTM, nn.GRU, nn.RNN) and not is_altered(rnn)
     if is_exported() and torch.onnx.is_in_onnx_export() and not torch.jit.is_tracing():
         if not plain or rnn.proj_size or not hasattr(torch.onnx, "ops"):
             raise TypeError("for ONNX, an RNN needs torch 2.7, and no hooks, subclass or proj_size")

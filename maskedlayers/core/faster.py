@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from maskedlayers.core.modes import beneath_other_modes, is_readable, is_traced
+from maskedlayers.core.runtime.internals import beneath_other_modes
+from maskedlayers.core.runtime.modes import is_readable, is_traced
 
 _FEW_TOKENS, _SLICE, _LARGE_WEIGHT, _LARGE_PRODUCT = 64, 64, 65_000, 100_000_000
 _TORCHS_LINEAR, _PLAIN = F.linear, {Tensor, nn.Parameter, type(None)}

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import maskedlayers as ml
-from maskedlayers.core import linear
+from maskedlayers.core import faster as linear
 from tests.cases import CASES, MASKS, close, poison, results
 from tests.conftest import force_faster_products
 

@@ -1,0 +1,49 @@
+"""Whether somebody else's code would see what a module is given: a hook, or a patch."""
+
+from torch import nn
+
+from maskedlayers.core.runtime.internals import hooks_of, inside_compile
+
+# Each of torch's layers, and its `forward` from before anybody could patch it.
+_FORWARDS = {
+    kind: kind.forward
+    for kind in vars(nn).values()
+    if isinstance(kind, type) and issubclass(kind, nn.Module) and "forward" in vars(kind)
+}
+# transformers leaves its hooks behind once it has been asked for hidden states. They only record.
+_RECORDER = "transformers.utils.output_capturing"
+
+
+def kind_of(module: nn.Module) -> type[nn.Module]:
+    """The class whose `forward` runs, so that a subclass counts only if it computes the same."""
+    kind = type(module)
+    return kind if kind in _FORWARDS else next(k for k in kind.__mro__ if "forward" in k.__dict__)
+
+
+def home_of(code: object) -> str:
+    """The name of the module that defines a class or a function."""
+    return getattr(code, "__module__", None) or ""
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether it has a hook, or a `forward` that was assigned to the instance."""
+    if "forward" in module.__dict__ and inside_compile(module) is None:  # compile assigns one too.
+        return True
+    hooks = hooks_of(module)
+    return bool(hooks) and any(home_of(hook) != _RECORDER for hook in hooks)
+
+
+def is_altered(module: nn.Module) -> bool:
+    """Whether it is hooked, or is one of torch's layers and its class has been patched."""
+    if is_hooked(module):
+        return True
+    if (kind := kind_of(module)) not in _FORWARDS:
+        return False
+    return kind.forward is not _FORWARDS[kind] or type(module).__call__ is not nn.Module.__call__
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether it `is_altered`, or any module inside it is."""
+    if is_altered(module):
+        return True
+    return len(module._modules) > 0 and any(is_watched(part) for part in module.children())

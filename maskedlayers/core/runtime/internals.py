@@ -1,0 +1,116 @@
+"""Every private name of torch's or Python's that we use, each with why no public one will do.
+
+Those that only a compiler needs are looked up when it runs, so eager use does not need them.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+# torch has no public way to map over the tuples, dicts and model outputs that users return.
+from torch.utils import _pytree as pytree  # noqa: F401
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# The class that `torch.compile` wraps a module in has no public name, and nor has its package.
+COMPILER = "torch._dynamo"
+
+# The batch norms, lazy and synchronised ones included, have no public base class.
+BatchNorm = nn.modules.batchnorm._BatchNorm
+
+# Every layer asks this, and `torch.jit.is_tracing` is slow.
+is_jit_tracing = torch._C._is_tracing
+
+# Whether we run under `torch.func`, which has no public test.
+is_transformed = torch._C._are_functorch_transforms_active
+
+
+def has_fake_mode() -> bool:
+    """Whether this thread is the one that traces. `is_compiling()` is true in all threads."""
+    return torch._guards.detect_fake_mode() is not None
+
+
+def has_graph_task() -> bool:
+    """Whether a backward pass is under way, which autograd does not announce."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def hooks_of(module: nn.Module) -> list[Callable]:
+    """The module's own hooks, forward and backward. torch has no call that lists them."""
+    forward = module._forward_pre_hooks, module._forward_hooks
+    backward = module._backward_pre_hooks, module._backward_hooks
+    if not (any(forward) or any(backward)):
+        return []
+    return [hook for hooks in (*forward, *backward) for hook in hooks.values()]
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    """Whether `module.compile()` was called, which leaves no public trace."""
+    return module._compiled_call_impl is not None
+
+
+def inside_compile(module: nn.Module) -> nn.Module | None:
+    """The module that `torch.compile` has wrapped in this one, if that is what this is."""
+    return module._modules.get("_orig_mod")
+
+
+@contextmanager
+def beneath_other_modes(mode: torch.overrides.TorchFunctionMode) -> Iterator[None]:
+    """`with mode:`, but the modes that are already on see each call first."""
+    pop, push = torch._C._pop_torch_function_stack, torch._C._push_on_torch_function_stack
+    others = [pop() for _ in range(torch._C._len_torch_function_stack())][::-1]
+    for each in (mode, *others):
+        push(each)
+    try:
+        yield
+    finally:
+        for each in [pop() for _ in (mode, *others)][-2::-1]:
+            push(each)
+
+
+def inference_mode() -> Any:
+    """`torch.inference_mode()`, which Ctrl-C cannot leave half entered, as it runs no Python."""
+    return torch._C._InferenceMode(True)
+
+
+def compiled_as_constant(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without the second that its import takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def unknown_size() -> int:
+    """A size that depends on values. The public `new_dynamic_size` needs `fullgraph=True`."""
+    from torch._library.fake_impl import allocate_size
+
+    return allocate_size(torch.library.get_ctx()._shape_env)
+
+
+def with_more_graphs(function: Callable) -> Callable:
+    """A compiled `function`, allowed the graphs that a layer needs. No public call sets the limit.
+
+    There is one for training and one for evaluation, of each kind of batch: padded or not, and
+    with one or more rows and tokens. That is a fixed number, but more than torch's 8.
+    """
+    config = torch._dynamo.config
+    return config.patch(cache_size_limit=max(config.cache_size_limit, 64))(function)
+
+
+def assume_equal(one: int, other: int) -> None:
+    """Tell the compiler that two sizes are one. It ignores `assert` on sizes it does not know."""
+    if torch.compiler.is_dynamo_compiling():
+        torch._check(one == other)
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """The only assertion on a value that needs no wait, and that an exported graph keeps."""
+    torch._assert_async(condition, message)
+
+
+def is_called_by(name: str) -> bool:
+    """Whether the function that asks was called by one of this name. `inspect.stack` is slow."""
+    return sys._getframe(2).f_code.co_name == name
