@@ -20,8 +20,8 @@ def seed():
 def force(path, patch):
     """Run tiny inputs as they are, as large ones run, or as under a graph's capture or export."""
     if path == "large":
-        patch.setattr(buckets, "CPU_COSTS", buckets.Costs(0, 32))
-        patch.setattr(buckets, "ACCELERATOR_COSTS", buckets.Costs(0, 32))
+        for costs in ("CPU_COSTS", "ACCELERATOR_COSTS", "CUDNN_COSTS"):
+            patch.setattr(buckets, costs, buckets.Costs(0, 32))
         patch.setattr(reductions, "_LONG", 0)
         patch.setattr(ragged, "_LONG", 0)
         patch.setattr(ragged, "_MAX_BAG", 2)

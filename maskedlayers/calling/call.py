@@ -14,7 +14,7 @@ from maskedlayers.core.batch.reading import as_layout
 from maskedlayers.core.batch.static import with_stand_ins
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_features, check_values
-from maskedlayers.core.faster import apply_linear
+from maskedlayers.core.faster import run_faster
 from maskedlayers.core.runtime.hooks import is_hooked, is_watched
 from maskedlayers.core.runtime.internals import (
     inside_compile,
@@ -223,4 +223,4 @@ def _run_per_token(module: nn.Module, x: Tensor, layout: Layout) -> Tensor:
     # In float16, the backward pass of a norm overflows on a token of zeros.
     if x.dtype == torch.float16 and (given is not layout or layout.sequences.has_stand_ins):
         x = with_stand_ins(x.flatten(0, 1), given.real.flatten()).reshape(x.shape)
-    return repack(apply_linear(module, x), given, layout)
+    return repack(run_faster(module, x), given, layout)

@@ -148,12 +148,13 @@ def check_ids(ids: Tensor, vocab_size: int, fix: str) -> Tensor:
     return check_values(ids, (ids >= 0) & (ids < vocab_size), message)
 
 
-def check_values(values: Tensor, valid: Tensor, message: str) -> Tensor:
+def check_values(values: Tensor, valid: Tensor, message: str, wait: bool = True) -> Tensor:
     """Raise `message` unless all of `valid` holds; its " (got {})" shows the largest offender.
 
-    Go on with the returned tensor, or a compiler may drop the check as dead code.
+    Go on with the returned tensor, or a compiler may drop the check as dead code. Unless it may
+    `wait`, an accelerator fails an assertion instead.
     """
-    if is_readable(valid) or can_wait_for(valid):
+    if is_readable(valid) or (wait and can_wait_for(valid)):
         _raise_unless(values, valid, message)
         return values
     if is_exported() or not (valid.is_cpu or is_transformed()):

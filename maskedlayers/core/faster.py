@@ -1,10 +1,13 @@
-"""Faster forms of `F.linear`, for large float32 weights on a CPU.
+"""Faster forms of the product, GELU and dropout, for large float32 inputs on a CPU.
 
-A module is always called as usual, so whatever watches or patches it still does. Only the product
-that it then asks of torch is swapped.
+A linear layer or a GELU is always called as usual, so whatever watches or patches it still does.
+Only the operator that it then asks of torch is swapped. Dropout is never swapped in that way: a
+checkpoint inside would draw other numbers in its second pass.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,49 +15,100 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from maskedlayers.core.runtime.compiling import eager_operator
+from maskedlayers.core.runtime.devices import recurring
+from maskedlayers.core.runtime.hooks import is_altered
 from maskedlayers.core.runtime.internals import beneath_other_modes
-from maskedlayers.core.runtime.modes import is_readable, is_traced
+from maskedlayers.core.runtime.modes import is_compiled_for_cpu, is_readable, is_traced
 
 _FEW_TOKENS, _SLICE, _LARGE_WEIGHT, _LARGE_PRODUCT = 64, 64, 65_000, 100_000_000
-_TORCHS_LINEAR, _PLAIN = F.linear, {Tensor, nn.Parameter, type(None)}
+_LARGE_GELU, _LARGE_DROPOUT = 100_000, 5_000
+_TORCHS_LINEAR, _TORCHS_GELU, _PLAIN = F.linear, F.gelu, {Tensor, nn.Parameter, type(None)}
 
+# There, torch's dropout draws one number at a time.
+_AMD = "AMD" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
 # There, a convolution does a product twice as fast as torch's BLAS, which leaves AVX-512 unused.
-_AMD_WITH_AVX512 = (
-    hasattr(torch.cpu, "get_capabilities")
-    and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
-    and torch.backends.cpu.get_cpu_capability() == "AVX512"
-)
+_AMD_WITH_AVX512 = _AMD and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def apply_linear(layer: nn.Module, x: Tensor) -> Tensor:
-    """`layer(x)`, with a faster product if it is a large linear layer."""
-    sizes = layer.__dict__
-    if _faster_form(x, sizes.get("out_features", 0), sizes.get("in_features", 0)) is None:
-        return layer(x)
-    with beneath_other_modes(_FasterProducts()):
-        return layer(x)
+def run_faster(module: nn.Module, x: Tensor) -> Tensor:
+    """`module(x)`, in a faster form if it is a linear layer, a GELU, a dropout or such a series."""
+    kind, sizes = type(module), module.__dict__
+    if kind is nn.Dropout and not is_altered(module):
+        return dropout(x, sizes["p"]) if module.training and sizes["p"] else x
+    if isinstance(module, nn.Sequential) and kind is nn.Sequential and not is_altered(module):
+        for part in module:
+            x = run_faster(part, x)
+        return x
+    shape = sizes.get("out_features", 0), sizes.get("in_features", 0)
+    if kind is nn.Linear and _compiles_faster(x, *shape) and not is_altered(module):
+        return _product_in_a_graph(x, module.weight, module.bias)
+    if not (_is_large_gelu(x) if kind is nn.GELU else _product_form(x, *shape)):
+        return module(x)
+    with faster_forms():
+        return module(x)
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """`F.linear`, for a weight that has no module."""
-    if _faster_form(x, *weight.shape) is None:
+    if _compiles_faster(x, *weight.shape):
+        return _product_in_a_graph(x, weight, None)
+    if _product_form(x, *weight.shape) is None:
         return F.linear(x, weight)
-    with beneath_other_modes(_FasterProducts()):
+    with faster_forms():
         return F.linear(x, weight)
 
 
-class _FasterProducts(TorchFunctionMode):
+def dropout(x: Tensor, rate: float, generator: torch.Generator | None = None) -> Tensor:
+    """`F.dropout` in training. With a `generator`, the same draws can be made again."""
+    if rate == 1 or (generator is None and not has_faster_dropout(x)):
+        return F.dropout(x, rate)
+    # Each draw of 64 bits serves two elements.
+    draws = torch.empty((x.numel() + 1) // 2, dtype=torch.long, device=x.device)
+    draws = draws.random_(-(2**63), None, generator=generator).view(torch.int32)[: x.numel()]
+    kept = draws.view(x.shape) >= int(rate * 2**32) - 2**31
+    return x * kept.to(x.dtype).div_(1 - rate)
+
+
+def has_faster_dropout(x: Tensor) -> bool:
+    return _AMD and _is_plain_float32(x) and x.numel() >= _LARGE_DROPOUT
+
+
+def has_faster_product(x: Tensor) -> bool:
+    return _AMD_WITH_AVX512 and _is_plain_float32(x)
+
+
+def faster_forms() -> AbstractContextManager[None]:
+    """Swaps the product and GELU within a `with` block, which must hold no checkpoint."""
+    return beneath_other_modes(_FasterForms())
+
+
+def recurring_tokens(count: int) -> int:
+    """`count`, rounded up by about 2%, so that oneDNN meets few shapes and memory stays level."""
+    return recurring(count, steps=16)
+
+
+class _FasterForms(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not _TORCHS_LINEAR or kwargs or set(map(type, args)) - _PLAIN:
+        known = func is _TORCHS_LINEAR or func is _TORCHS_GELU
+        if not known or not args or set(map(type, args)) - _PLAIN:
             return func(*args, **kwargs or {})
-        x, weight = args[:2]
-        dense = weight.ndim == 2 and weight.layout == torch.strided
-        if not dense or (form := _faster_form(x, *weight.shape)) is None:
-            return func(*args)
+        x, form = args[0], None
+        if func is _TORCHS_GELU and kwargs in (None, {}, {"approximate": "none"}):
+            form = partial(_on_recurring_rows, func) if _is_large_gelu(x) else None
+        elif not kwargs and args[1].ndim == 2 and args[1].layout == torch.strided:
+            form = _product_form(x, *args[1].shape)
+        if form is None:
+            return func(*args, **kwargs or {})
         return form(x.flatten(0, -2), *args[1:]).unflatten(0, x.shape[:-1])
 
 
-def _faster_form(x: Tensor, outputs: int, inputs: int) -> Callable | None:
+def _is_large_gelu(x: Tensor) -> bool:
+    """torch gives those to oneDNN."""
+    return _is_plain_float32(x) and x.ndim > 1 and x.numel() >= _LARGE_GELU
+
+
+def _product_form(x: Tensor, outputs: int, inputs: int) -> Callable | None:
     if (size := outputs * inputs) < _LARGE_WEIGHT or is_traced():
         return None
     if x.numel() > _FEW_TOKENS * inputs:
@@ -66,16 +120,35 @@ def _faster_form(x: Tensor, outputs: int, inputs: int) -> Callable | None:
 
 
 def _is_plain_float32(x: Tensor) -> bool:
-    if not torch.backends.mkldnn.enabled or torch.is_autocast_enabled("cpu"):
+    if not is_readable(x) or x.dtype != torch.float32:
         return False
-    return is_readable(x) and x.dtype == torch.float32
+    return torch.backends.mkldnn.enabled and not torch.is_autocast_enabled("cpu")
+
+
+def _on_recurring_rows(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    rows = _with_spare_rows(x)
+    return function(x) if rows is x else function(rows)[: len(x)]
+
+
+def _with_spare_rows(x: Tensor) -> Tensor:
+    spare = recurring_tokens(len(x)) - len(x)
+    return torch.cat([x, x.new_zeros(spare, x.shape[1])]) if spare else x
 
 
 def _by_convolution(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    image = x[None, None].permute(0, 3, 1, 2)  # Its channels stay last in memory.
-    # A dilation changes nothing here, but without one, torch skips oneDNN on a single thread.
-    out = F.conv2d(image, weight[:, :, None, None], bias, dilation=2)
-    return out.permute(0, 2, 3, 1).flatten(0, 2).contiguous()
+    def product(rows: Tensor) -> Tensor:
+        # A dilation changes nothing here, but without one, torch skips oneDNN on a single thread.
+        return _as_rows(F.conv2d(_as_image(rows), weight[:, :, None, None], bias, dilation=2))
+
+    return _on_recurring_rows(product, x)
+
+
+def _as_image(rows: Tensor) -> Tensor:
+    return rows[None, None].permute(0, 3, 1, 2)  # Its channels stay last in memory.
+
+
+def _as_rows(image: Tensor) -> Tensor:
+    return image.permute(0, 2, 3, 1).flatten(0, 2).contiguous()
 
 
 def _in_slices(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -88,3 +161,52 @@ def _in_slices(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if even < len(weight):
         out = torch.cat([out, _TORCHS_LINEAR(x, weight[even:])], dim=1)
     return out if bias is None else out.add_(bias)
+
+
+# A compiled graph does not know the number of tokens, so it leaves the choice to an operator.
+
+
+def _compiles_faster(x: Tensor, outputs: int, inputs: int) -> bool:
+    if not (_AMD_WITH_AVX512 and outputs * inputs >= _LARGE_WEIGHT and is_compiled_for_cpu(x)):
+        return False
+    plain = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return plain and x.shape[-1] == inputs
+
+
+def _product_in_a_graph(x: Tensor, weight: Any, bias: Any) -> Tensor:
+    if {type(weight), type(bias)} - _PLAIN:  # A quantized weight has a product of its own.
+        return F.linear(x, weight, bias)
+    return _product(x.reshape(-1, x.shape[-1]), weight, bias).reshape(*x.shape[:-1], len(weight))
+
+
+@eager_operator("product")
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return (_product_form(x, *weight.shape) or F.linear)(x, weight, bias)
+
+
+@eager_operator("weight_gradient")
+def _weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:
+    shape = gradient.shape[1], x.shape[1]
+    if _product_form(x, *shape) is not _by_convolution:
+        return gradient.T @ x
+    x, gradient = (_as_image(_with_spare_rows(each.contiguous())) for each in (x, gradient))
+    found = nn.grad.conv2d_weight(x, (*shape, 1, 1), gradient, dilation=2)
+    return found.flatten(1).contiguous()
+
+
+def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    (x, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
+    return (
+        _product(gradient, weight.T, None) if wanted[0] else None,
+        _weight_gradient(gradient, x) if wanted[1] else None,
+        gradient.sum(0) if wanted[2] else None,
+    )
+
+
+_product.register_fake(lambda x, weight, bias: x.new_empty(x.shape[0], weight.shape[0]))
+_weight_gradient.register_fake(lambda gradient, x: x.new_empty(gradient.shape[1], x.shape[1]))
+_product.register_autograd(_backward, setup_context=_save)

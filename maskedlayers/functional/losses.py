@@ -166,9 +166,10 @@ def ctc_loss(
             f"{labels.sequences.count}. Put the batch first in both."
         )
     ids = check_ids(labels.pack(targets.long()), log_probs.shape[2], "Mark padding in target_mask.")
-    if ids.is_cpu:
-        message = f"a real target is the blank, {blank}. Mark padding in target_mask."
-        ids = check_values(ids, labels.sequences.clear(ids, -1) != blank, message)
+    # CUDA's kernel does not check its labels, and would read out of bounds.
+    valid = labels.sequences.clear((ids != blank) & (ids < log_probs.shape[2]), True)
+    message = f"a real target is the blank, {blank}, or no class. Mark padding in target_mask."
+    ids = check_values(ids, valid, message, wait=False)
 
     # torch refuses a batch without frames, labels or rows.
     rows = F.pad(frames.sequences.to_rows(widen(frames.pack(log_probs))), (0, 0, 0, 1))

@@ -16,7 +16,7 @@ from maskedlayers.core.batch.reading import checked_layout
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.cache.states import Keys
 from maskedlayers.core.checks import check_sizes
-from maskedlayers.core.faster import apply_linear
+from maskedlayers.core.faster import run_faster
 
 MAX_CACHED_LENGTH = 32_768  # That is a gigabyte for each layer.
 
@@ -73,10 +73,10 @@ class Attention(MaskedLayer):
 
     def _heads(self, projection: nn.Module, tokens: Tensor) -> Tensor:
         """(tokens, dim) to (tokens, heads, head_dim)."""
-        return torch.unflatten(apply_linear(projection, tokens), 1, (-1, self.head_dim))
+        return torch.unflatten(run_faster(projection, tokens), 1, (-1, self.head_dim))
 
     def _merge(self, heads: Tensor) -> Tensor:
-        return apply_linear(self.out_proj, heads.flatten(1))
+        return run_faster(self.out_proj, heads.flatten(1))
 
     def _attend(
         self, qkv: tuple[Tensor, Tensor, Tensor], queries: Layout, keys: Layout, scoring: Scoring

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from maskedlayers.core.checks import check_sizes
 from maskedlayers.core.runtime.devices import upload
+from maskedlayers.core.runtime.modes import is_capturing, is_eager
 
 
 class ALiBi(nn.Module):
@@ -30,7 +31,10 @@ class ALiBi(nn.Module):
 
     def forward(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
         distances = (query_positions[:, None] - key_positions).abs()
-        slopes = upload(torch.tensor(self.slopes, device="cpu"), distances.device)
+        if is_eager() and is_capturing(distances.device):  # A capture refuses an upload.
+            slopes = torch.stack([torch.full((), s, device=distances.device) for s in self.slopes])
+        else:
+            slopes = upload(torch.tensor(self.slopes, device="cpu"), distances.device)
         return slopes[:, None, None] * -distances
 
     def extra_repr(self) -> str:

@@ -95,8 +95,8 @@ class CrossAttention(Attention):
     def _cross_scoring(self, queries: Sequences, past: Tensor | None = None) -> Scoring:
         if self.score_bias is None:
             return self._scoring()
-        lengths = queries.lengths if past is None else queries.added_to(past)
-        return self._scoring(last_position(queries.put(lengths)))
+        lengths = queries.device_lengths if past is None else queries.put(queries.added_to(past))
+        return self._scoring(last_position(lengths))
 
     def _checked(self, x: Tensor, context: Tensor | None) -> Tensor:
         check_features(x, self.dim)

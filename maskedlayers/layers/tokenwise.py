@@ -4,12 +4,12 @@ import torch
 from torch import Tensor, nn
 
 from maskedlayers.calling.base import MaskedLayer
-from maskedlayers.calling.parts import is_idle, refuse_mixing
+from maskedlayers.calling.parts import refuse_mixing
 from maskedlayers.core.batch.layout import Mask
 from maskedlayers.core.batch.reading import as_layout, checked_layout
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_features, check_sizes, check_tokens, describe
-from maskedlayers.core.faster import apply_linear
+from maskedlayers.core.faster import run_faster
 
 
 class PerToken(MaskedLayer):
@@ -43,7 +43,7 @@ class Tokenwise(PerToken):
         tokens = layout.pack(x)
         if layout.index is None:
             tokens = tokens.clone(memory_format=torch.contiguous_format)  # It may work in place.
-        out = self.module(tokens)
+        out = run_faster(self.module, tokens)
         if not isinstance(out, Tensor) or out.shape[:1] != tokens.shape[:1]:
             raise ValueError(
                 f"Tokenwise gave its module {describe(tokens)} and got back {describe(out)}. "
@@ -81,8 +81,8 @@ class FeedForward(PerToken):
 
     def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
         layout = checked_layout(x, mask, self.dim)
-        hidden = self.activation(apply_linear(self.up_proj, layout.pack(x)))
-        return layout.unpack(_down(self, hidden))
+        hidden = run_faster(self.activation, run_faster(self.up_proj, layout.pack(x)))
+        return layout.unpack(run_faster(self.down_proj, run_faster(self.dropout, hidden)))
 
 
 class GatedFeedForward(PerToken):
@@ -116,14 +116,9 @@ class GatedFeedForward(PerToken):
     def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
         layout = checked_layout(x, mask, self.dim)
         tokens = layout.pack(x)
-        gate = self.activation(apply_linear(self.gate_proj, tokens))
-        hidden = gate * apply_linear(self.up_proj, tokens)
-        return layout.unpack(_down(self, hidden))
-
-
-def _down(layer: FeedForward | GatedFeedForward, hidden: Tensor) -> Tensor:
-    dropout = layer.dropout
-    return apply_linear(layer.down_proj, hidden if is_idle(dropout) else dropout(hidden))
+        gate = run_faster(self.activation, run_faster(self.gate_proj, tokens))
+        hidden = gate * run_faster(self.up_proj, tokens)
+        return layout.unpack(run_faster(self.down_proj, run_faster(self.dropout, hidden)))
 
 
 def _checked_activation(activation: nn.Module | None, default: nn.Module) -> nn.Module:

@@ -45,7 +45,7 @@ def by_hand(layer, x, up=1, down=1):
 def test_every_form_of_the_product_is_the_product(tokens, size, bias, monkeypatch):
     monkeypatch.setattr(linear, "_AMD_WITH_AVX512", True)
     layer, x = nn.Linear(140_000 // size, size, bias), torch.randn(tokens, 140_000 // size)
-    close(linear.apply_linear(layer, x), layer.double()(x.double()))
+    close(linear.run_faster(layer, x), layer.double()(x.double()))
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from maskedlayers.core.attention import kernel
 from maskedlayers.core.attention.scoring import Grid, Scoring
+from maskedlayers.core.attention.sdpa import safe_width
 from maskedlayers.core.batch.ragged import count_from
 from maskedlayers.core.batch.sequences import Sequences, equal_groups
 from maskedlayers.core.runtime.devices import recurring
@@ -22,7 +23,9 @@ class Costs(NamedTuple):
 
 
 CPU_COSTS = Costs(call=1_000_000, move=32)
-ACCELERATOR_COSTS = Costs(call=10_000_000_000, move=256)  # From data sheets; not measured.
+ACCELERATOR_COSTS = Costs(call=100_000_000, move=64)  # The best of those timed on an H100.
+# In half precision, SDPA runs in cuDNN, and each new shape costs 40 to 700 ms there.
+CUDNN_COSTS = Costs(call=10_000_000_000, move=256)
 _MOST_SLOTS = 8  # For each real token, so that memory follows the real tokens on any device.
 
 
@@ -32,18 +35,24 @@ def attend_in_buckets(
     """On (tokens, heads, head_dim), in eager mode."""
     if not queries.size:
         return kernel.attend_rows(q[None], k[None], v[None], scoring, Grid(None))[0]
-    dim = q.shape[1] * q.shape[2]
     reach = None if scoring.window is None else 3 * max(scoring.window, kernel.MIN_BLOCK)
+    by_query, by_key = plan_buckets(v, q.shape[1] * q.shape[2], queries, keys, reach)
+    parts = zip(by_query.split(q), by_key.split(k), by_key.split(v), by_key.grids, strict=True)
+    return by_query.join([kernel.attend_rows(q, k, v, scoring, grid) for q, k, v, grid in parts])
+
+
+def plan_buckets(
+    v: Tensor, dim: int, queries: Sequences, keys: Sequences, reach: int | None = None
+) -> tuple["Buckets", "Buckets"]:
+    """Those of the queries and of the keys, for values like `v` and heads `dim` wide together."""
+    costs = CPU_COSTS if v.is_cpu else ACCELERATOR_COSTS if v.element_size() > 2 else CUDNN_COSTS
 
     def plan() -> tuple[Buckets, Buckets]:
-        groups = _cheapest_groups(queries, keys, dim, reach or keys.width)
+        groups = _cheapest_groups(queries, keys, dim, reach or keys.width, costs)
         buckets = Buckets(queries, groups)
         return buckets, buckets if keys is queries else Buckets(keys, groups)
 
-    name, context = ("buckets", dim, reach, keys is queries), keys.tolist()
-    by_query, by_key = queries.remember(name, plan, context)
-    parts = zip(by_query.split(q), by_key.split(k), by_key.split(v), by_key.grids, strict=True)
-    return by_query.join([kernel.attend_rows(q, k, v, scoring, grid) for q, k, v, grid in parts])
+    return queries.memo(("buckets", dim, reach, costs, keys is queries), plan, keys.tolist())
 
 
 class Buckets:
@@ -83,7 +92,7 @@ class Buckets:
 def _width(lengths: list[int], on_cpu: bool) -> int:
     longest = max(lengths)
     if not on_cpu:
-        return recurring(longest, 16)
+        return safe_width(recurring(longest, 16))
     # Just short of a multiple of 16, attention takes twice as long. Padded rows may grow to it.
     return longest + -longest % 16 if min(lengths) < longest and longest % 16 > 8 else longest
 
@@ -99,9 +108,11 @@ def _indices(lengths: list[int], order: list[int], widths: list[int]) -> tuple[T
     return into, count_from(slot_of_row, length, sum(lengths))
 
 
-def _cheapest_groups(queries: Sequences, keys: Sequences, dim: int, reach: int) -> list[list[int]]:
+def _cheapest_groups(
+    queries: Sequences, keys: Sequences, dim: int, reach: int, costs: Costs
+) -> list[list[int]]:
     """The groups that make attention cheapest, when a query sees at most `reach` keys."""
-    call, move = CPU_COSTS if queries.device.type == "cpu" else ACCELERATOR_COSTS
+    call, move = costs
     sizes = list(zip(queries.tolist(), keys.tolist(), strict=True))
 
     def work(queries: int, keys: int) -> int:

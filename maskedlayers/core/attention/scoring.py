@@ -27,7 +27,7 @@ class Grid:
         self.lengths, self.first_query, self.first_key = lengths, first_query, first_key
         self._made: dict[tuple, Any] = {}
 
-    def once(self, key: tuple, make: Callable[[], Any]) -> Any:
+    def memo(self, key: tuple, make: Callable[[], Any]) -> Any:
         """`make()`, for the first layer that asks."""
         if not is_eager():
             return make()
@@ -37,7 +37,7 @@ class Grid:
 
     def block(self, queries: int, keys: int) -> "Grid":
         """The part that starts so many queries and keys further on."""
-        return self.once(
+        return self.memo(
             ("block", queries, keys),
             lambda: Grid(self.lengths, self.first_query + queries, self.first_key + keys),
         )
@@ -95,7 +95,7 @@ class Scoring(NamedTuple):
             # Kernels disagree on a query with no key. It is padding, so let it see them all.
             return allowed | ~allowed.any(-1, keepdim=True)
 
-        return Sight(grid.once(("mask", self.causal, self.window, q.shape[1], k.shape[1]), make))
+        return Sight(grid.memo(("mask", self.causal, self.window, q.shape[1], k.shape[1]), make))
 
     def allowed(self, grid: Grid, q: Tensor, k: Tensor) -> Tensor:
         """True where causality, the window and the padding let a query see a key."""

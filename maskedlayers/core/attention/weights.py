@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from einops import einsum, rearrange, repeat
+from einops import einsum, rearrange
 from torch import Tensor
 
 from maskedlayers.core.attention.scoring import Grid, Scoring
@@ -10,14 +10,9 @@ from maskedlayers.core.batch.layout import Layout
 from maskedlayers.core.batch.sequences import widen
 
 
-def for_each_head(x: Tensor, heads: int) -> Tensor:
-    """Keys or values, (..., kv_heads, head_dim), repeated for the query heads that share them."""
-    return repeat(x, "... shared dim -> ... (shared group) dim", group=heads // x.shape[-2])
-
-
-def weights_of_rows(q: Tensor, k: Tensor, grid: Grid, scoring: Scoring) -> Tensor:
+def _weights_of_rows(q: Tensor, k: Tensor, grid: Grid, scoring: Scoring) -> Tensor:
     """From (rows, time, heads, head_dim) to (rows, heads, queries, keys), in at least float32."""
-    q, k = widen(q), widen(for_each_head(k, q.shape[2]))
+    q, k = widen(q), widen(k).repeat_interleave(q.shape[2] // k.shape[2], dim=2)
     scores = einsum(q, k, "rows queries heads dim, rows keys heads dim -> rows heads queries keys")
     scores = scores * (scoring.scale or q.shape[-1] ** -0.5)
     if scoring.bias is None or not scores.numel():
@@ -30,7 +25,8 @@ def attention_weights(
 ) -> Tensor:
     """(batch, heads, queries, keys), before dropout. Blocked pairs and padding are zero."""
     own, other = queries.sequences, keys.sequences
-    weights = weights_of_rows(own.to_rows(q), other.to_rows(k), Grid(other.device_lengths), scoring)
+    grid = Grid(other.device_lengths)
+    weights = _weights_of_rows(own.to_rows(q), other.to_rows(k), grid, scoring)
     weights = own.from_rows(rearrange(weights, "rows heads query key -> rows query heads key"))
 
     # Each query's weights go to the slots of its own keys, in the row where those lie.

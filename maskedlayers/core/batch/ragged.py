@@ -54,7 +54,7 @@ class Ragged(Sequences):
     def slots(self) -> Tensor:
         """Each token's place in the flattened result of `to_rows`."""
         firsts = self.width * torch.arange(self.count, device=self.lengths.device)
-        return self.remember("slots", lambda: self.put(count_from(firsts, self.lengths, self.size)))
+        return self.memo("slots", lambda: self.put(count_from(firsts, self.lengths, self.size)))
 
     def to_rows(self, tokens: Tensor, fill: float = 0) -> Tensor:
         rows = tokens.new_full((self.count * self.width, *tokens.shape[1:]), fill)
@@ -95,8 +95,8 @@ def _bag_sum(tokens: Tensor, sequences: Ragged, index: Tensor | None) -> Tensor:
     if torch.is_grad_enabled() or forward_ad.unpack_dual(tokens).tangent is not None:
         return _BagSum.apply(tokens, sequences, index)
     if index is None:
-        index = sequences.remember("all", lambda: torch.arange(len(tokens), device=tokens.device))
-    starts, owners = sequences.remember("bags", lambda: _bags(sequences))
+        index = sequences.memo("all", lambda: torch.arange(len(tokens), device=tokens.device))
+    starts, owners = sequences.memo("bags", lambda: _bags(sequences))
     sums = torch.embedding_bag(tokens.detach(), index, starts)[0]
     if owners is None:
         return sums

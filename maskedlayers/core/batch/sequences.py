@@ -30,7 +30,7 @@ class Sequences:
         self.count, self.width, self.size, self.device = count, width, count * width, device
         self._memo: dict[Hashable, tuple[Any, Any]] = {}
 
-    def remember(self, name: Hashable, make: Callable[[], T], given: Any = None) -> T:
+    def memo(self, name: Hashable, make: Callable[[], T], given: Any = None) -> T:
         """`make()`, worked out once for all the layers that see this batch.
 
         `given` is what else it depends on. Only the latest is kept, as a `Layout` may live long.
@@ -43,9 +43,9 @@ class Sequences:
             known = self._memo[key] = given, make()
         return known[1]
 
-    def remember_after(self, past: Tensor, name: Hashable, make: Callable[[], T]) -> T:
-        """`remember`, for what depends on the lengths of a cached `past`."""
-        return self.remember(name, make, past.tolist()) if is_readable(past) else make()
+    def memo_after(self, past: Tensor, name: Hashable, make: Callable[[], T]) -> T:
+        """`memo`, for what depends on the lengths of a cached `past`."""
+        return self.memo(name, make, past.tolist()) if is_readable(past) else make()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_memo": {}}
@@ -61,12 +61,17 @@ class Sequences:
     def lengths(self) -> Tensor:
         """(count,), on the host wherever they may be read."""
         device = self.device if is_traced() else "cpu"
-        return self.remember("lengths", lambda: torch.full([self.count], self.width, device=device))
+        return self.memo("lengths", lambda: torch.full([self.count], self.width, device=device))
 
     @property
     def device_lengths(self) -> Tensor:
         """(count,), on the tokens' device."""
-        return self.remember("device_lengths", lambda: self.put(self.lengths))
+        return self.memo("device_lengths", self._device_lengths)
+
+    def _device_lengths(self) -> Tensor:
+        if self.is_even:  # The capture of a CUDA graph refuses an upload.
+            return torch.full([self.count], self.width, device=self.device)
+        return self.put(self.lengths)
 
     def tolist(self) -> list[int]:
         """The lengths. Not with stand-ins, nor while tracing."""
@@ -92,7 +97,7 @@ class Sequences:
     @property
     def owners(self) -> Tensor:
         """Each token's sequence, (size,)."""
-        return self.remember("owners", self._owners)
+        return self.memo("owners", self._owners)
 
     def _owners(self) -> Tensor:
         rows = torch.arange(self.count, device=self.device)
@@ -101,7 +106,7 @@ class Sequences:
     @property
     def positions(self) -> Tensor:
         """Each token's place in its sequence, (size,); 0 for a stand-in."""
-        return self.remember("positions", self._positions)
+        return self.memo("positions", self._positions)
 
     def _positions(self) -> Tensor:
         slots = torch.arange(self.width, device=self.device)
@@ -109,7 +114,7 @@ class Sequences:
 
     def continued(self, past: Tensor) -> Tensor:
         """`positions`, after `past` tokens in each sequence. Stand-ins count on, too."""
-        return self.remember_after(past, "continued", lambda: self._continued(self.put(past)))
+        return self.memo_after(past, "continued", lambda: self._continued(self.put(past)))
 
     def _continued(self, past: Tensor) -> Tensor:
         return (past[:, None] + torch.arange(self.width, device=self.device)).flatten()
@@ -157,7 +162,7 @@ class Sequences:
     @property
     def divisors(self) -> Tensor:
         """What turns a `sum` into a mean, (count, 1)."""
-        return self.remember("divisors", lambda: self.put(self.lengths.clamp(min=1)[:, None]))
+        return self.memo("divisors", lambda: self.device_lengths.clamp(min=1)[:, None])
 
     def max(self, tokens: Tensor) -> Tensor:
         """(size, dim) to (count, dim), with zeros for an empty sequence."""
@@ -169,8 +174,8 @@ class Sequences:
 
     def end(self, last: bool) -> Tensor:
         """Where in the list each sequence's first or last token is. 0 for an empty sequence."""
-        ends = self.lengths.cumsum(0) - (1 if last else self.lengths)
-        return self.put(ends * (self.lengths > 0))
+        lengths = self.device_lengths
+        return (lengths.cumsum(0) - (1 if last else lengths)) * (lengths > 0)
 
     def affine(self, tokens: Tensor, shift: Tensor, scale: Tensor | None = None) -> Tensor:
         """`tokens * scale + shift`, where each token meets the values of its own sequence."""

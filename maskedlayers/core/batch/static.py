@@ -21,7 +21,7 @@ class Static(Sequences):
 
     @property
     def lengths(self) -> Tensor:
-        return self.remember("lengths", lambda: self._mask.sum(1))
+        return self.memo("lengths", lambda: self._mask.sum(1))
 
     @property
     def mask(self) -> Tensor:

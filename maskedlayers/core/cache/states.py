@@ -7,8 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maskedlayers.core.batch.sequences import Sequences, keep
-from maskedlayers.core.runtime.devices import upload
+from maskedlayers.core.runtime.devices import recurring, upload
 from maskedlayers.core.runtime.modes import is_eager, is_readable
+
+ROOM_STEP = 128
 
 
 class Summary(NamedTuple):
@@ -88,6 +90,11 @@ class Keys(NamedTuple):
         return lengths - upload(self.forgotten, lengths.device)
 
 
+def recurring_room(slots: int) -> int:
+    """`slots`, rounded up for an accelerator, where cuDNN builds a plan for each size or stride."""
+    return recurring(slots, ROOM_STEP, steps=2)
+
+
 def _with_room(store: Tensor, slots: int, dtype: torch.dtype) -> Tensor:
     """`store` if it has more than `slots` and may be written to, or else a copy."""
     room, wanted = store.shape[1], slots
@@ -96,7 +103,7 @@ def _with_room(store: Tensor, slots: int, dtype: torch.dtype) -> Tensor:
         writable = torch.is_inference_mode_enabled() or not store.is_inference()
         if slots < room and writable and store.dtype == dtype:
             return store
-        wanted += slots // 2 + 16
+        wanted = slots + slots // 2 + 16 if store.is_cpu else recurring_room(slots + 1)
     return F.pad(store.to(dtype), (0, 0, 0, 0, 0, wanted - room))
 
 

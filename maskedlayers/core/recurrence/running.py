@@ -5,6 +5,7 @@ the fast LSTM kernel. So there the rows are sorted by length, and run densely in
 time, with fewer rows in each.
 """
 
+import copy
 from itertools import pairwise
 from typing import Any
 
@@ -41,6 +42,9 @@ def recur(
             raise TypeError("for ONNX, an RNN needs torch 2.7, and no hooks, subclass or proj_size")
         out, states = onnx_rnn(rnn, sequences.to_rows(tokens), sequences.lengths, states)
         return sequences.from_rows(out), states
+    if plain and tokens.is_cuda and torch.is_grad_enabled() and not rnn.training:
+        rnn = copy.copy(rnn)  # cuDNN has a backward pass only in training mode.
+        rnn.training, rnn.dropout = True, 0.0
     if not is_exported() and len(tokens) == 0:
         # torch refuses empty input. One token of zeros keeps the weights in the graph.
         token = F.pad(tokens, (0, 0, 0, 1))[None]
