@@ -1,21 +1,21 @@
 """The base classes of every layer."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, ClassVar, Protocol, TypeVar
 
-import torch
 from torch import nn
 
 from maskedlayers.calling import rules
-from maskedlayers.calling.chunks import call_with_cache, note_uncached
+from maskedlayers.calling.forwards import Forward, is_ours, mask_keyword, parameters_of
 from maskedlayers.core.batch.layout import Layout
 from maskedlayers.core.batch.reading import layout_of
 from maskedlayers.core.cache.kv_cache import KVCache
-from maskedlayers.core.checks import check_mask, describe
+from maskedlayers.core.cache.steps import as_step
+from maskedlayers.core.checks import check_mask, describe, refuse_old_exporter
 from maskedlayers.core.runtime.compiling import with_own_code
-from maskedlayers.core.runtime.hooks import is_hooked
+from maskedlayers.core.runtime.hooks import home_of, is_hooked
 from maskedlayers.core.runtime.internals import is_compiled_in_place, with_more_graphs
 from maskedlayers.core.runtime.modes import is_eager
 
@@ -54,18 +54,13 @@ class MaskedLayer(nn.Module):
     sees_future = False
     """True if the layer's own code is known to read later tokens, so that decoders refuse it."""
 
-    # What `_read_forward` finds out.
-    _takes_layout: ClassVar[tuple[Callable, ...]] = ()  # The function, if it may be given a Layout.
-    _home: ClassVar[str] = ""  # The module of this package that defines it, if one does.
-    _names: ClassVar[tuple[str, ...]] = ()
-    _mask_keyword: str | None = None  # The mask's name, unless the mask comes second.
-    _passes_on = _own_context = _keeps_state = False
-
+    _about_forward: ClassVar[Forward] = Forward()
     _gives_sequences: ClassVar[tuple[str, ...]] = ("encode",)
     """The methods besides `forward` whose result goes back into the caller's packing."""
     _whole_step: ClassVar[bool | None] = None
-    _remembers = False
-    """Whether a call with a cache must leave something in it."""
+    """Whether a call with a cache is that of a whole model. None leaves it to the parts."""
+    _treats_tokens_alone: ClassVar[bool] = False
+    """If so, a subclass may go without the cache in a step, even though it takes one."""
     _defaults: ClassVar[dict[str, Any]] = {}
     """Values for the attributes that a layer pickled by an earlier release lacks."""
 
@@ -95,62 +90,63 @@ class MaskedLayer(nn.Module):
     def _check_part(self, name: str, part: nn.Module) -> None:
         """Refuse a child that would break the contract, before it is put in."""
 
-    @property
-    def _needs_past(self) -> bool:
-        """Whether the layer is known to give other results in chunks, if it has no cache."""
-        return self.sees_future or self._remembers or self._keeps_state
+    def _running_parts(self) -> Iterable[nn.Module]:
+        """The children that `forward` may call, and so those that its inputs are for."""
+        return self.children()
 
     def _inputs(self) -> rules.Inputs:
         """The keywords that stacks hand to this layer."""
-        inputs = inputs_of_parts(self) if self._passes_on else {}
-        inputs |= rules.CONTEXT if self._own_context else {}
+        inputs = inputs_of(self.children()) if self._about_forward.passes_on else {}
+        inputs |= rules.CONTEXT if self._about_forward.takes_context else {}
         inputs.update((name, "per_token") for name in self.per_token)
         inputs.update((name, "per_sequence") for name in self.per_sequence)
         return inputs
 
     def _knows_layouts(self) -> bool:
         """A `forward` that is assigned later, to the class or to the instance, does not."""
-        return type(self).forward in self._takes_layout and "forward" not in self.__dict__
+        about = self._about_forward
+        unchanged = type(self).forward is about.function and "forward" not in self.__dict__
+        return about.takes_layout and unchanged
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if isinstance(cls.per_token, str) or isinstance(cls.per_sequence, str):
             raise TypeError('per_token and per_sequence are tuples of names, as in ("times",)')
-        home = cls.__module__ if cls.__module__.startswith("maskedlayers.") else ""
-        knows_layouts = bool(home) or vars(cls).get("takes_layout", False)
+        takes_layout = is_ours(cls) or vars(cls).get("takes_layout", False)
         bases = [base for base in cls.__bases__ if issubclass(base, MaskedLayer)]
 
         for name, method in inspect.getmembers_static(cls, inspect.isfunction):
             inherited = [inspect.getattr_static(base, name, None) for base in bases]
             if name.startswith("_") or method in inherited:
                 continue
-            if name == "forward":
-                _read_forward(cls, home, knows_layouts)
             if name == "output_mask":
                 setattr(cls, name, rules.output_mask_on_rows(method))
-            elif not knows_layouts and not (method.__module__ or "").startswith("torch."):
+            elif not takes_layout and not home_of(method).startswith("torch."):
                 setattr(cls, name, rules.method_on_rows(name, method))
+            if name == "forward":
+                _adopt_forward(cls, takes_layout)
 
-        for base in bases if cls._passes_on else ():
+        for base in bases if cls._about_forward.passes_on else ():
             cls.per_token = (*base.per_token, *cls.per_token)
             cls.per_sequence = (*base.per_sequence, *cls.per_sequence)
-        if getattr(cls.__call__, "__module__", None) == __name__:
+        if is_ours(cls.__call__):
             cls.__call__ = with_own_code(MaskedLayer.__call__, cls.__name__)  # type: ignore[method-assign]
         else:  # Then the user's code sees all that the layer is given.
-            cls._home = ""
+            cls._about_forward = cls._about_forward._replace(is_ours=False, packs=False)
 
     def __call__(self: _Returning[Result], *args: Any, **kwargs: Any) -> Result:
-        for cache in (kwargs.get("cache"), *args[2:]):
-            if isinstance(cache, KVCache):
-                return call_with_cache(self, _call, cache, args, kwargs)
-        note_uncached(self, args, kwargs)
+        if (cache := rules.cache_among(args, kwargs)) is not None:
+            return as_step(cache.ledger, self, _call, args, kwargs)
         return _call(self, *args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, nn.Module):
             self._admit(name, value)
-        elif name == "forward":
-            self._mask_keyword = _mask_keyword(value)
+        elif name == "takes_layout":
+            raise TypeError(
+                "takes_layout is read when a class is made. Set it in the body of the class, "
+                "beside the forward that it describes."
+            )
         elif name in self._gives_sequences and callable(value):
             value = partial(rules.call_assigned, self, name, value)
         super().__setattr__(name, value)
@@ -161,12 +157,12 @@ class MaskedLayer(nn.Module):
         super().add_module(name, module)
 
     def _admit(self, name: str, part: nn.Module) -> None:
-        peft = type(part).__module__.startswith("peft.")
-        if peft and isinstance(adapted := part._modules.get("base_layer"), MaskedLayer):
-            raise ValueError(
-                f"an adapter on a {type(adapted).__name__} is not supported, as it would ignore "
-                "the mask. Target linear layers, and list this one in modules_to_save."
-            )
+        for wrapper in part.modules() if home_of(type(part)).startswith("peft.") else ():
+            if isinstance(adapted := wrapper._modules.get("base_layer"), MaskedLayer):
+                raise ValueError(
+                    f"an adapter on a {type(adapted).__name__} is not supported, as it would "
+                    "ignore the mask. Target linear layers, and list this one in modules_to_save."
+                )
         self._check_part(name, part)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -186,33 +182,32 @@ class MaskedPool(MaskedLayer):
         return True
 
 
-def _read_forward(cls: type[MaskedLayer], home: str, knows_layouts: bool) -> None:
-    """Work out what a new `forward` takes. With **kwargs, it also takes what it inherits."""
-    cls._home, cls._takes_layout = home, (cls.forward,) if knows_layouts else ()
-    cls._names = names = rules.parameters_of(cls.forward)
-    code = inspect.unwrap(cls.forward).__code__
-    cls._passes_on = bool(code.co_flags & inspect.CO_VARKEYWORDS)
-    # Only a mention of `cache.remember` tells a layer with a past from one that accepts a cache.
-    cls._keeps_state = cls._keeps_state or "remember" in code.co_names
-    for flag, name in (("takes_cache", "cache"), ("_own_context", "context")):
-        if flag not in vars(cls) and (name in names or not cls._passes_on):
-            setattr(cls, flag, name in names)
-    cls._mask_keyword = _mask_keyword(partial(cls.forward, None))
+def _adopt_forward(cls: type[MaskedLayer], takes_layout: bool) -> None:
+    """Work out what a class's new `forward` takes, and put a user's under the cache's rule."""
+    names, ours = parameters_of(cls.forward), is_ours(cls)
+    passes_on = bool(inspect.unwrap(cls.forward).__code__.co_flags & inspect.CO_VARKEYWORDS)
+    if "takes_cache" not in vars(cls):
+        cls.takes_cache = "cache" in names or (passes_on and cls.takes_cache)
+    if not ours:
+        needs_cache = cls.takes_cache and not cls._treats_tokens_alone
+        cls.forward = rules.forward_in_steps(cls.forward, needs_cache)
+    cls._about_forward = Forward(
+        function=cls.forward,
+        names=names,
+        mask_keyword=mask_keyword(partial(cls.forward, None)),
+        takes_layout=takes_layout,
+        takes_context="context" in names or (passes_on and cls._about_forward.takes_context),
+        passes_on=passes_on,
+        is_ours=ours,
+        packs=ours and home_of(cls).startswith("maskedlayers.layers."),
+    )
 
 
-def _mask_keyword(forward: Callable) -> str | None:
-    """The name by which a stack passes the mask, unless it may simply come second."""
-    parameters = inspect.signature(forward).parameters
-    mask = next((name for name in parameters if name in rules.MASK_NAMES), None)
-    positional = [p.name for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    return None if positional[1:2] == [mask] else mask
-
-
-def inputs_of_parts(module: nn.Module) -> rules.Inputs:
-    """What the layers inside take, through any wrappers and lists."""
+def inputs_of(parts: Iterable[nn.Module]) -> rules.Inputs:
+    """What the layers among these take, through any wrappers and lists."""
     inputs: rules.Inputs = {}
-    for part in module.children():
-        inputs |= part._inputs() if isinstance(part, MaskedLayer) else inputs_of_parts(part)
+    for part in parts:
+        inputs |= part._inputs() if isinstance(part, MaskedLayer) else inputs_of(part.children())
     return inputs
 
 
@@ -222,12 +217,12 @@ def _call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     if is_compiled_in_place(layer) and is_eager():
         run = with_more_graphs(run)
     if not layer._knows_layouts():
-        return rules.on_rows(layer, run, "forward", layer._names, args, kwargs)
+        return rules.on_rows(layer, run, "forward", layer._about_forward.names, args, kwargs)
     if kwargs.get("cache") is not None and not isinstance(kwargs["cache"], KVCache):
         raise TypeError(f"cache must be a maskedlayers.KVCache, got {describe(kwargs['cache'])}")
-    if len(args) > 2 and torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
-        raise TypeError("export these layers to ONNX with torch.onnx.export(..., dynamo=True)")
-    if layer._home and is_hooked(layer):
+    if len(args) > 2:  # That exporter passes even keyword-only arguments by position.
+        refuse_old_exporter()
+    if layer._about_forward.is_ours and is_hooked(layer):
         args = tuple(map(_for_hooks, args))
         kwargs = kwargs | ({"mask": _for_hooks(kwargs["mask"])} if "mask" in kwargs else {})
     return run(layer, *args, **kwargs)

@@ -1,20 +1,20 @@
 """One call of a stack or a block. The packed row that it makes is seen only by our own layers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from maskedlayers.calling import rules
-from maskedlayers.calling.base import MaskedLayer, inputs_of_parts
-from maskedlayers.calling.parts import check_layer, is_idle, is_per_token, unwrap
+from maskedlayers.calling.base import MaskedLayer, inputs_of
+from maskedlayers.calling.parts import check_layer, is_per_token, mask_keyword_of, unwrap
 from maskedlayers.core.batch.layout import Layout, Mask, repack
 from maskedlayers.core.batch.reading import as_layout
 from maskedlayers.core.batch.static import with_stand_ins
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_features, check_values
-from maskedlayers.core.faster import run_faster
+from maskedlayers.core.faster import is_idle, run_faster
 from maskedlayers.core.runtime.hooks import is_hooked, is_watched
 from maskedlayers.core.runtime.internals import (
     inside_compile,
@@ -34,7 +34,7 @@ class Call:
     ) -> None:
         self.owner, self.cache, self.given = owner, cache, as_layout(mask, x)
         self.layout = self.given.packed()
-        self.inputs = self._checked(inputs) if inputs else inputs
+        self.inputs = self._checked(inputs, owner._running_parts()) if inputs else inputs
 
     def pack(self, x: Tensor) -> Tensor:
         return repack(x, self.given, self.layout)
@@ -90,7 +90,7 @@ class Call:
         self, part: nn.Module, layer: MaskedLayer, x: Tensor, layout: Layout, may_end: bool
     ) -> tuple[Tensor, Layout | None]:
         """`part` is `layer`, or a wrapper around it."""
-        packs = layer._home.startswith("maskedlayers.layers.") and layer._knows_layouts()
+        packs = layer._about_forward.packs and layer._knows_layouts()
         given = layout
         if layout.outer is not None and not (packs and _may_see_packed_row(part, layer, layout)):
             given = layout.outer
@@ -102,14 +102,15 @@ class Call:
             keywords["cache"], self.cache.ledger.resized = self.cache, None
         compiled = inside_compile(part) is not None and is_eager()
         run = with_more_graphs(part.__call__) if compiled else part
-        if layer._mask_keyword is None:
+        if (keyword := mask_keyword_of(layer)) is None:
             out = run(x, given, **keywords)
         else:
-            out = run(x, **{layer._mask_keyword: given}, **keywords)
+            out = run(x, **{keyword: given}, **keywords)
 
         # A tensor that is no batch of sequences, such as a loss, ends a stack as it is.
         other = isinstance(out, Tensor) and not rules.is_sequences(out)
-        scores = other and packs and not layer._passes_on  # Those of `Tokenwise` are still packed.
+        # But if one of our layers gives a number for each token, those are still in the packed row.
+        scores = other and packs and not layer._about_forward.passes_on
         if layer.ends_time:
             return out, None
         if may_end and other:
@@ -133,19 +134,20 @@ class Call:
         was, now = self.layout.sequences, after.sequences
         changes = now.added_to(-was.lengths)
         message = f"cannot add a branch that changes a sequence's length. {_KEEP_THE_SHAPE}"
-        zero = check_values(changes, changes == 0, message).sum()  # Using it keeps it in a graph.
+        # A compiler drops a check whose result is not used, so this zero is added to the output.
+        zero = check_values(changes, changes == 0, message).sum()
         return self.layout.unpack(now.convert(after.pack(branch), was)) + zero.to(branch.dtype)
 
-    def _checked(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        """The inputs, once it is known that some part takes each."""
+    def _checked(self, inputs: dict[str, Any], parts: Iterable[nn.Module]) -> dict[str, Any]:
+        """The inputs, once it is known that one of the `parts` takes each."""
         inputs = {k: v for k, v in inputs.items() if v is not None or k not in rules.CONTEXT}
-        declared, owner = inputs_of_parts(self.owner), type(self.owner).__name__
+        declared, owner = inputs_of(parts), type(self.owner).__name__
         if "context_mask" in inputs and "context" not in inputs:
             raise TypeError("context_mask was given without a context. Pass context= too.")
         if "context" in inputs and "context" not in declared:
             raise TypeError(
                 f"nothing in this {owner} reads a context. Leave it out, or build the decoder's "
-                "blocks with cross_attention=CrossAttention(...)."
+                "blocks with cross_attention=CrossAttention(...). One assigned later is not run."
             )
         if unknown := [name for name in inputs if name not in declared]:
             raise TypeError(
@@ -195,7 +197,8 @@ def _may_see_packed_row(part: nn.Module, layer: MaskedLayer, layout: Layout) -> 
             break
         if is_hooked(wrapper):
             return False
-    return layer.output_mask(layout) is layout  # A graph may pack a new length in its own way.
+    # Compiled code that changes the length may pack its output in another way than we would.
+    return layer.output_mask(layout) is layout
 
 
 def _check_takes_cache(layer: MaskedLayer) -> None:

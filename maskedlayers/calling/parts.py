@@ -5,7 +5,8 @@ from typing import Any
 from torch import nn
 
 from maskedlayers.calling.base import MaskedLayer
-from maskedlayers.core.runtime.hooks import is_watched, kind_of
+from maskedlayers.calling.forwards import INVERTED_NAMES, mask_keyword
+from maskedlayers.core.runtime.hooks import kind_of
 from maskedlayers.core.runtime.internals import COMPILER, BatchNorm
 
 _PER_TOKEN = (
@@ -85,9 +86,17 @@ def is_per_token(module: nn.Module) -> bool:
     return quantized and type(inner).__name__ in ("Linear", "LinearReLU", "Embedding")
 
 
-def is_idle(module: nn.Module) -> bool:
-    """Whether this is a dropout that would do nothing. Calling those slows a small GPT by 10%."""
-    return type(module) is nn.Dropout and not ((module.training and module.p) or is_watched(module))
+def mask_keyword_of(layer: MaskedLayer) -> str | None:
+    """The name by which a stack passes the mask, or None if it comes second."""
+    assigned = layer.__dict__.get("forward")
+    name = layer._about_forward.mask_keyword if assigned is None else mask_keyword(assigned)
+    if name in INVERTED_NAMES:
+        raise TypeError(
+            f"{type(layer).__name__} takes a {name}, which is True at the padding, but a stack's "
+            f"mask is True at the real tokens. Name the parameter mask, and invert it: "
+            f"{name}=~as_mask(mask, x)."
+        )
+    return name
 
 
 def refuse_mixing(module: nn.Module) -> None:
@@ -140,7 +149,9 @@ def check_layer(module: nn.Module) -> None:
             f"a layer must be an nn.Module instance, got {module!r}. "
             "Call a class to build one, and unpack a list with *layers."
         )
-    if not isinstance(unwrap(module), MaskedLayer) and not is_per_token(module):
+    if isinstance(layer := unwrap(module), MaskedLayer):
+        mask_keyword_of(layer)
+    elif not is_per_token(module):
         refuse_mixing(module)
         raise TypeError(
             f"{type(unwrap(module)).__name__} takes no mask, and may mix tokens. If it takes "

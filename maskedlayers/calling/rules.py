@@ -8,15 +8,17 @@ None of them looks at a size to decide what to do.
 """
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, Literal
 
 from torch import Tensor
 
+from maskedlayers.calling.forwards import parameters_of
 from maskedlayers.core.batch import handouts
 from maskedlayers.core.batch.layout import Layout, repack
 from maskedlayers.core.batch.reading import as_layout, layout_of
+from maskedlayers.core.cache.kv_cache import KVCache
+from maskedlayers.core.cache.steps import as_step, refuse_in_a_step
 from maskedlayers.core.checks import describe
 from maskedlayers.core.runtime.compiling import with_own_code
 from maskedlayers.core.runtime.internals import pytree
@@ -24,36 +26,24 @@ from maskedlayers.core.runtime.modes import is_eager
 
 Inputs = dict[str, Literal["per_token", "per_sequence", "context"]]
 CONTEXT: Inputs = {"context": "context", "context_mask": "context"}
-MASK_NAMES = ("mask", "attention_mask")
 
 
-class Arguments:
-    """Those of one call, by the `names` of the function's parameters, ready to be edited."""
-
-    def __init__(self, names: tuple[str, ...], args: tuple, kwargs: dict[str, Any]) -> None:
-        self._positional = [names[i] if i < len(names) else str(i) for i in range(len(args))]
-        self.named = dict(**dict(zip(self._positional, args, strict=True)), **kwargs)
-
-    def call(self, function: Callable, layer: Any) -> Any:
-        args = [self.named[name] for name in self._positional]
-        kwargs = {name: value for name, value in self.named.items() if name not in self._positional}
-        return function(layer, *args, **kwargs)
-
-
-def parameters_of(method: Callable) -> tuple[str, ...]:
-    """The names after `self`, without *args and **kwargs."""
-    every = list(inspect.signature(method).parameters.values())[1:]
-    return tuple(p.name for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+def cache_among(args: tuple, kwargs: dict[str, Any]) -> KVCache | None:
+    for value in (kwargs.get("cache"), *args[1:]):
+        if isinstance(value, KVCache):
+            return value
+    return None
 
 
 def on_rows(
     layer: Any, function: Callable, method: str, names: tuple[str, ...], args: tuple, kwargs: dict
 ) -> Any:
     """`function(layer, *args, **kwargs)` by the three rules. It runs the `method` of that name."""
-    if not any(isinstance(value, Layout) for value in (*args, *kwargs.values())):
+    if not _has_layout(layer, method, (*args, *kwargs.values())):
         return function(layer, *args, **kwargs)
-    arguments, declared = Arguments(names, args, kwargs), CONTEXT | layer._inputs()
-    given = arguments.named
+    positional = [names[i] if i < len(names) else str(i) for i in range(len(args))]
+    given = dict(**dict(zip(positional, args, strict=True)), **kwargs)
+    declared = CONTEXT | layer._inputs()
     if "context" not in given or names[:1] == ("context",):  # Then that is what it calls x.
         declared = {name: kind for name, kind in declared.items() if kind != "context"}
     elif isinstance(context := given.get("context_mask"), Layout):
@@ -63,12 +53,29 @@ def on_rows(
     given.update({name: layout.mask for name, layout in layouts.items()})
 
     packed = [name for name, each in layouts.items() if each.has_documents and name not in declared]
-    if not packed:
-        return arguments.call(function, layer)
-    rows = _move_to_rows(layer, given, declared, packed[0], layouts[packed[0]])
-    out = arguments.call(function, layer)
+    if packed and (cache := cache_among(args, kwargs)) is not None:
+        cache.ledger.past(None, layouts[packed[0]])  # This refuses documents.
+    rows = _move_to_rows(layer, given, declared, packed[0], layouts[packed[0]]) if packed else None
+    out = function(layer, *(given[name] for name in positional), **{k: given[k] for k in kwargs})
     goes_back = method in layer._gives_sequences or (method == "forward" and not layer.ends_time)
-    return _put_back(layer, out, rows, layouts[packed[0]]) if goes_back else out
+    if rows is None or not goes_back:
+        return out
+    return _put_back(layer, out, rows, layouts[packed[0]])
+
+
+def _has_layout(layer: Any, method: str, arguments: tuple) -> bool:
+    """Whether one of them is a `Layout`. Documents inside another argument would go unnoticed."""
+    for value in arguments:
+        if value is None or isinstance(value, (Tensor, Layout, KVCache)) or callable(value):
+            continue
+        inside = pytree.tree_leaves([value, getattr(value, "__dict__", None)])
+        if any(isinstance(each, Layout) and each.has_documents for each in inside):
+            raise TypeError(
+                f"{type(layer).__name__}.{method} would mix the documents in this "
+                f"{type(value).__name__}. Pass x and its Layout as arguments of their own, or set "
+                "takes_layout in the class to be given the documents as they are packed."
+            )
+    return any(isinstance(value, Layout) for value in arguments)
 
 
 def _move_to_rows(layer: Any, given: dict, declared: Inputs, mask: str, layout: Layout) -> Layout:
@@ -141,6 +148,19 @@ def method_on_rows(name: str, method: Callable) -> Callable:
         return on_rows(self, method, name, names, args, kwargs)
 
     return functools.wraps(method)(with_own_code(wrapped, name))
+
+
+def forward_in_steps(forward: Callable, needs_cache: bool) -> Callable:
+    """Wrap a user's `forward` in the cache's rule, which then holds however it is called."""
+
+    def wrapped(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (cache := cache_among(args, kwargs)) is not None:
+            return as_step(cache.ledger, self, forward, args, kwargs)
+        if needs_cache or self.sees_future:
+            refuse_in_a_step(self)
+        return forward(self, *args, **kwargs)
+
+    return functools.wraps(forward)(with_own_code(wrapped, "forward"))
 
 
 def call_assigned(layer: Any, name: str, function: Callable, /, *args: Any, **kwargs: Any) -> Any:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskedlayers import MaskedLayer, MaskedSequential, TokenEmbedding, as_layout
-from maskedlayers.core.batch.layout import Mask
+from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.checks import check_ids, describe
 from maskedlayers.models import SequenceEncoder
 
@@ -77,7 +77,8 @@ class Bert(SequenceEncoder):
         self, tokens: Tensor, mask: Mask = None, *, token_types: Tensor | None = None
     ) -> Tensor:
         layout = as_layout(mask, tokens)
-        return self.pool(self.encode(tokens, layout, token_types=token_types), layout)
+        x = self.encode(tokens, layout, token_types=token_types)
+        return self.pool(x, self.layers.output_mask(layout))
 
 
 def _unfold_first_type(model: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
@@ -107,4 +108,8 @@ class BertClassifier(MaskedLayer):
         self, tokens: Tensor, mask: Mask = None, *, token_types: Tensor | None = None
     ) -> Tensor:
         layout = as_layout(mask, tokens)
-        return self.head(self.bert.encode(tokens, layout, token_types=token_types), layout)
+        x = self.bert.encode(tokens, layout, token_types=token_types)
+        return self.head(x, self.bert.layers.output_mask(layout))
+
+    def _output_layout(self, layout: Layout) -> Layout:
+        return self.head.output_mask(self.bert.layers.output_mask(layout))

@@ -61,6 +61,7 @@ def _encoder(source: Any, weights: Weights, family: Family, root: str) -> Bert:
     path, first = f"{root}embeddings", _pad_id(source) + 1
     num_types = config.type_vocab_size if hasattr(embeddings, "token_type_embeddings") else 0
     embedding = TypedEmbedding(config.vocab_size, dim, num_types)
+    embedding.padding_idx = embeddings.word_embeddings.padding_idx
     weights.link(embedding.weight, f"{path}.word_embeddings.weight")
     if embedding.types is not None:
         weights.link(embedding.types, f"{path}.token_type_embeddings.weight")

@@ -47,6 +47,7 @@ def embedding_and_head(source: Any, weights: Weights, name: str, ties: bool) -> 
     else:
         embedding = UntiedEmbedding(*table.shape)
         weights.link(embedding.head, "lm_head.weight")
+    embedding.padding_idx = source.get_submodule(name).padding_idx
     weights.link(embedding.weight, f"{name}.weight")
     return embedding
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from maskedlayers.core.runtime.compiling import eager_operator
-from maskedlayers.core.runtime.internals import assert_on_device, is_transformed
+from maskedlayers.core.runtime.internals import assert_on_device, is_jit_tracing, is_transformed
 from maskedlayers.core.runtime.modes import can_wait_for, is_exported, is_readable
 
 
@@ -146,6 +146,12 @@ def check_ids(ids: Tensor, vocab_size: int, fix: str) -> Tensor:
     if is_readable(ids) and torch.equal(ids, ids.clamp(0, vocab_size - 1)):
         return ids
     return check_values(ids, (ids >= 0) & (ids < vocab_size), message)
+
+
+def refuse_old_exporter() -> None:
+    """It fixes some sizes without a word, and so writes files that fail at other ones."""
+    if is_jit_tracing() and torch.onnx.is_in_onnx_export():
+        raise TypeError("export these layers to ONNX with torch.onnx.export(..., dynamo=True)")
 
 
 def check_values(values: Tensor, valid: Tensor, message: str, wait: bool = True) -> Tensor:

@@ -7,12 +7,12 @@ checkpoint inside would draw other numbers in its second pass.
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_weight
 from torch.overrides import TorchFunctionMode
 
 from maskedlayers.core.runtime.compiling import eager_operator
@@ -26,7 +26,9 @@ _LARGE_GELU, _LARGE_DROPOUT = 100_000, 5_000
 _TORCHS_LINEAR, _TORCHS_GELU, _PLAIN = F.linear, F.gelu, {Tensor, nn.Parameter, type(None)}
 
 # There, torch's dropout draws one number at a time.
-_AMD = "AMD" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+_AMD = hasattr(torch.cpu, "get_capabilities") and "AMD" in torch.cpu.get_capabilities().get(
+    "cpu_name", ""
+)
 # There, a convolution does a product twice as fast as torch's BLAS, which leaves AVX-512 unused.
 _AMD_WITH_AVX512 = _AMD and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
@@ -34,8 +36,10 @@ _AMD_WITH_AVX512 = _AMD and torch.backends.cpu.get_cpu_capability() == "AVX512"
 def run_faster(module: nn.Module, x: Tensor) -> Tensor:
     """`module(x)`, in a faster form if it is a linear layer, a GELU, a dropout or such a series."""
     kind, sizes = type(module), module.__dict__
-    if kind is nn.Dropout and not is_altered(module):
-        return dropout(x, sizes["p"]) if module.training and sizes["p"] else x
+    if kind is nn.Dropout and is_idle(module):
+        return x
+    if kind is nn.Dropout and has_faster_dropout(x) and not is_altered(module):
+        return dropout(x, sizes["p"])
     if isinstance(module, nn.Sequential) and kind is nn.Sequential and not is_altered(module):
         for part in module:
             x = run_faster(part, x)
@@ -47,6 +51,11 @@ def run_faster(module: nn.Module, x: Tensor) -> Tensor:
         return module(x)
     with faster_forms():
         return module(x)
+
+
+def is_idle(module: nn.Module) -> bool:
+    """Whether this is a dropout that would do nothing. Calling those slows a small GPT by 10%."""
+    return type(module) is nn.Dropout and not ((module.training and module.p) or is_altered(module))
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
@@ -95,7 +104,7 @@ class _FasterForms(TorchFunctionMode):
             return func(*args, **kwargs or {})
         x, form = args[0], None
         if func is _TORCHS_GELU and kwargs in (None, {}, {"approximate": "none"}):
-            form = partial(_on_recurring_rows, func) if _is_large_gelu(x) else None
+            form = _gelu if _is_large_gelu(x) else None
         elif not kwargs and args[1].ndim == 2 and args[1].layout == torch.strided:
             form = _product_form(x, *args[1].shape)
         if form is None:
@@ -103,9 +112,13 @@ class _FasterForms(TorchFunctionMode):
         return form(x.flatten(0, -2), *args[1:]).unflatten(0, x.shape[:-1])
 
 
+def _gelu(x: Tensor) -> Tensor:
+    return _on_recurring_rows(_TORCHS_GELU, x)
+
+
 def _is_large_gelu(x: Tensor) -> bool:
     """torch gives those to oneDNN."""
-    return _is_plain_float32(x) and x.ndim > 1 and x.numel() >= _LARGE_GELU
+    return is_readable(x) and x.ndim > 1 and x.numel() >= _LARGE_GELU
 
 
 def _product_form(x: Tensor, outputs: int, inputs: int) -> Callable | None:
@@ -122,7 +135,7 @@ def _product_form(x: Tensor, outputs: int, inputs: int) -> Callable | None:
 def _is_plain_float32(x: Tensor) -> bool:
     if not is_readable(x) or x.dtype != torch.float32:
         return False
-    return torch.backends.mkldnn.enabled and not torch.is_autocast_enabled("cpu")
+    return bool(torch.backends.mkldnn.enabled) and not torch.is_autocast_enabled("cpu")
 
 
 def _on_recurring_rows(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -190,7 +203,7 @@ def _weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:
     if _product_form(x, *shape) is not _by_convolution:
         return gradient.T @ x
     x, gradient = (_as_image(_with_spare_rows(each.contiguous())) for each in (x, gradient))
-    found = nn.grad.conv2d_weight(x, (*shape, 1, 1), gradient, dilation=2)
+    found = conv2d_weight(x, (*shape, 1, 1), gradient, dilation=2)
     return found.flatten(1).contiguous()
 
 

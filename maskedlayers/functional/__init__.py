@@ -7,15 +7,16 @@ from maskedlayers.functional.reductions import (
     masked_max,
     masked_mean,
     masked_moments,
-    masked_softmax,
     masked_stats,
     masked_sum,
 )
+from maskedlayers.functional.softmax import masked_log_softmax, masked_softmax
 
 __all__ = [
     "ctc_loss",
     "masked_first",
     "masked_last",
+    "masked_log_softmax",
     "masked_loss",
     "masked_max",
     "masked_mean",

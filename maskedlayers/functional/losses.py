@@ -1,13 +1,15 @@
 """Losses that select the real tokens first, so that the padding reaches no gradient."""
 
+import copy
 import inspect
 import math
 from collections.abc import Callable
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.masks import as_mask
@@ -21,6 +23,7 @@ from maskedlayers.core.checks import (
     check_values,
     describe,
 )
+from maskedlayers.core.runtime.hooks import kind_of
 from maskedlayers.core.runtime.internals import compiled_as_constant
 
 Reduction = Literal["mean", "sum", "none"]
@@ -92,11 +95,12 @@ def masked_loss(
     *,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """`loss`, such as `F.mse_loss` or `F.cross_entropy`, on the real tokens alone.
+    """`loss`, such as `F.mse_loss` or `nn.CrossEntropyLoss()`, on the real tokens alone.
 
     `prediction` and `target` are (batch, time, ...), with any classes last. `mask` is (batch,
-    time), or has the whole shape of `target` to mark missing values. "mean" is the plain mean of
-    the single losses, even with class weights, or 0 if there are none; "none" leaves each in place.
+    time), or has the whole shape of `target` to mark missing values. "none" leaves each loss in
+    place, and "mean" is 0 if nothing is scored. For torch's cross-entropy and NLL loss on class
+    ids, the mean heeds `weight` and `ignore_index` as torch's does. Any other is the plain mean.
 
     >>> prediction, target = torch.ones(1, 2, 1), torch.tensor([[[0.0], [torch.nan]]])
     >>> masked_loss(F.mse_loss, prediction, target, torch.tensor([[1, 0]]))
@@ -116,22 +120,22 @@ def masked_loss(
         prediction, target, mask = [x.flatten(1, mask.ndim - 1) for x in (prediction, target, mask)]
     layout = as_layout_now(mask, target)
     predicted, wanted = layout.pack(prediction), layout.pack(target)
-    if classes:  # torch would ignore a target of -100, and we would count it.
-        wanted = check_ids(wanted, predicted.shape[-1], "To leave one unscored, use the mask.")
+    shares = None
+    if classes:
+        wanted, shares = _checked_classes(loss, wanted.long(), predicted.shape[-1])
 
     # torch's losses want the classes second, so any further axes join the tokens.
     axes = predicted.shape[: max(predicted.ndim - 1, 1)]
     predicted, wanted = predicted.flatten(0, len(axes) - 1), wanted.flatten(0, len(axes) - 1)
-    reduces = _takes_reduction(loss)
-    losses = loss(predicted, wanted, reduction="none") if reduces else loss(predicted, wanted)
+    losses = _unreduced(loss)(predicted, wanted)
     if not isinstance(losses, Tensor) or losses.shape[:1] != wanted.shape[:1]:
         raise ValueError(
             f"loss must give a value for each token, got {describe(losses)}. "
-            "Pass a function such as F.mse_loss, or a module built with reduction='none'."
+            "Pass a function such as F.mse_loss, or a module whose reduction is 'mean' or 'none'."
         )
     losses = losses.unflatten(0, axes)
     if reduction != "none":
-        return _reduced(widen(losses), layout, reduction)
+        return _reduced(widen(losses), layout, reduction, shares)
     losses = layout.unpack(losses)
     return losses.reshape(shape) if losses.shape == target.shape else losses
 
@@ -188,6 +192,29 @@ def ctc_loss(
     return losses.sum() if reduction == "sum" else losses
 
 
+def _checked_classes(loss: Any, ids: Tensor, classes: int) -> tuple[Tensor, Tensor | None]:
+    """The class `ids`, and how much each counts in the mean, if that is not 1 for all."""
+    function = loss.func if isinstance(loss, partial) else loss
+    options = loss.keywords if isinstance(loss, partial) else {}
+    if isinstance(loss, nn.Module) and kind_of(loss) in (nn.CrossEntropyLoss, nn.NLLLoss):
+        options = {"weight": loss.weight, "ignore_index": loss.ignore_index}
+    elif function is not F.cross_entropy and function is not F.nll_loss:
+        # This one might ignore an id of -100, which we would count.
+        return check_ids(ids, classes, "To leave one unscored, use the mask."), None
+    scored, weight = ids != options.get("ignore_index", -100), options.get("weight")
+    checked = check_ids(ids * scored, classes, "Leave one unscored by the mask, or ignore_index.")
+    shares = scored if weight is None else widen(weight)[checked] * scored
+    return checked.where(scored, ids), shares
+
+
+def _unreduced(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    if isinstance(loss, nn.Module) and getattr(loss, "reduction", None) == "mean":
+        twin: Any = copy.copy(loss)
+        twin.reduction = "none"
+        return twin
+    return partial(loss, reduction="none") if _takes_reduction(loss) else loss
+
+
 @compiled_as_constant
 def _takes_reduction(loss: Callable[..., Tensor]) -> bool:
     try:
@@ -196,10 +223,16 @@ def _takes_reduction(loss: Callable[..., Tensor]) -> bool:
         return False
 
 
-def _reduced(losses: Tensor, layout: Layout, reduction: Reduction) -> Tensor:
+def _reduced(
+    losses: Tensor, layout: Layout, reduction: Reduction, shares: Tensor | None = None
+) -> Tensor:
     total = layout.sequences.clear(losses).sum()
-    count = layout.lengths.sum() * math.prod(losses.shape[1:])
-    return total / count.clamp(min=1) if reduction == "mean" else total
+    if reduction == "sum":
+        return total
+    if shares is None:
+        return total / (layout.lengths.sum() * math.prod(losses.shape[1:])).clamp(min=1)
+    count = layout.sequences.clear(shares).sum()
+    return total / count.where(count != 0, 1)
 
 
 def _check_reduction(reduction: str) -> None:

@@ -1,68 +1,106 @@
-"""Reductions over each sequence's real tokens, and softmax. Documents give one row each.
+"""Reductions over each sequence's real tokens. Documents give one row each.
 
 The shapes below are the usual ones. In general the mask's shape is the start of that of `x`, and
 its last axis is reduced: (batch, time) scores give (batch,), and (batch, sentences, words, dim)
 with a mask of three axes gives (batch, sentences, dim). Without a mask, `x` has three axes.
+
+Each selects with `where`, as multiplying by the mask would keep a NaN. Where `mask_in_place` gives
+None, as for a large batch or for documents, the padding is skipped instead.
 """
 
+import functools
 import math
 from collections.abc import Callable
-from functools import partial
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from maskedlayers.core.attention.weights import safe_softmax
 from maskedlayers.core.batch import handouts, reductions
-from maskedlayers.core.batch.layout import Layout, Mask
-from maskedlayers.core.batch.reading import as_layout, layout_in_place
-from maskedlayers.core.batch.sequences import widen
-from maskedlayers.core.checks import as_bool, check_features
+from maskedlayers.core.batch.layout import Mask
+from maskedlayers.core.batch.reading import as_layout, mask_in_place
+from maskedlayers.core.batch.sequences import amax, widen
+from maskedlayers.core.checks import as_bool, check_batch, check_features
+from maskedlayers.core.runtime.compiling import with_own_code
+
+Reduce = TypeVar("Reduce", bound=Callable[..., Tensor])
 
 
+def _of_any_rank(reduce: Reduce) -> Reduce:
+    """Extend a function of (batch, time, dim) to other ranks, and give it the dtype of `x`."""
+
+    def extended(x: Tensor, mask: Mask = None) -> Tensor:
+        x, mask, rows = in_two_axes(x, mask)
+        if x.ndim == 3:
+            return rows(reduce(x, mask).to(x.dtype))
+        out = reduce(_one_feature_axis(x), mask).to(x.dtype)
+        return rows(out.reshape(out.shape[0], *x.shape[2:]))
+
+    return cast(Reduce, functools.wraps(reduce)(with_own_code(extended, reduce.__name__)))
+
+
+@_of_any_rank
 def masked_sum(x: Tensor, mask: Mask = None) -> Tensor:
     """The sum of each sequence's real tokens: (batch, time, dim) to (batch, dim).
 
     >>> masked_sum(torch.tensor([[[2.0], [4.0], [9.0]]]), torch.tensor([[1, 1, 0]]))
     tensor([[6.]])
     """
-    return _reduce(x, mask, reductions.total)
+    if (real := mask_in_place(mask, x)) is None:
+        return reductions.total(x, as_layout(mask, x))
+    return torch.where(real[..., None], widen(x), 0).sum(1)
 
 
+@_of_any_rank
 def masked_mean(x: Tensor, mask: Mask = None) -> Tensor:
     """The mean of each sequence's real tokens: (batch, time, dim) to (batch, dim).
 
     >>> masked_mean(torch.tensor([[[2.0], [4.0], [9.0]]]), torch.tensor([[1, 1, 0]]))
     tensor([[3.]])
     """
-    return _reduce(x, mask, reductions.mean)
+    if (real := mask_in_place(mask, x)) is None:
+        return reductions.mean(x, as_layout(mask, x))
+    real = real[..., None]
+    return torch.where(real, widen(x), 0).sum(1) / real.sum(1).clamp(min=1)
 
 
+@_of_any_rank
 def masked_max(x: Tensor, mask: Mask = None) -> Tensor:
     """Each feature's maximum over a sequence's real tokens: (batch, time, dim) to (batch, dim).
 
     >>> masked_max(torch.tensor([[[-3.0], [-1.0], [0.0]]]), torch.tensor([[1, 1, 0]]))
     tensor([[-1.]])
     """
-    return _reduce(x, mask, reductions.maximum)
+    if (real := mask_in_place(mask, x)) is None:
+        return reductions.maximum(x, as_layout(mask, x))
+    real = real[..., None]
+    return torch.where(real.any(1), amax(torch.where(real, x, -torch.inf)), 0)
 
 
+@_of_any_rank
 def masked_first(x: Tensor, mask: Mask = None) -> Tensor:
     """Each sequence's first real token: (batch, time, dim) to (batch, dim).
 
     >>> masked_first(torch.tensor([[[7.0], [8.0], [9.0]]]), torch.tensor([[0, 1, 1]]))
     tensor([[8.]])
     """
-    return _reduce(x, mask, partial(reductions.end, last=False))
+    if (real := mask_in_place(mask, x, may_skip=False)) is None:
+        return reductions.end(x, as_layout(mask, x), last=False)
+    seen = real.long().cumsum(1)
+    return reductions.token_at(x, (seen == 0).sum(1), real.any(1))
 
 
+@_of_any_rank
 def masked_last(x: Tensor, mask: Mask = None) -> Tensor:
     """Each sequence's last real token: (batch, time, dim) to (batch, dim).
 
     >>> masked_last(torch.tensor([[[7.0], [8.0], [9.0]]]), torch.tensor([[1, 1, 0]]))
     tensor([[8.]])
     """
-    return _reduce(x, mask, partial(reductions.end, last=True))
+    if (real := mask_in_place(mask, x, may_skip=False)) is None:
+        return reductions.end(x, as_layout(mask, x), last=True)
+    seen = real.long().cumsum(1)
+    return reductions.token_at(x, (seen < seen[:, -1:]).sum(1), real.any(1))
 
 
 def masked_moments(x: Tensor, mask: Mask = None) -> tuple[Tensor, Tensor]:
@@ -72,9 +110,18 @@ def masked_moments(x: Tensor, mask: Mask = None) -> tuple[Tensor, Tensor]:
     (tensor([[3.]]), tensor([[4.]]))
     """
     x, mask, rows = in_two_axes(x, mask)
-    layout = layout_in_place(mask, x)
-    rough, _, rest, variance = layout.sequences.moments(widen(layout.gather(_one_feature_axis(x))))
-    shape = layout.sequences.count, *x.shape[2:]
+    flat = widen(_one_feature_axis(x))
+    if (real := mask_in_place(mask, x)) is None:
+        layout = as_layout(mask, x)
+        rough, _, rest, variance = layout.sequences.moments(layout.gather(flat))
+    else:  # As in `Sequences.moments`, the mean is taken twice.
+        real = real[..., None]
+        count = real.sum(1).clamp(min=1)
+        rough = torch.where(real, flat.detach(), 0).sum(1) / count
+        centred = torch.where(real, flat - rough[:, None], 0)
+        rest = centred.sum(1) / count
+        variance = ((centred * centred).sum(1) / count - rest * rest).relu()
+    shape = rough.shape[0], *x.shape[2:]
     return rows((rough + rest).reshape(shape)), rows(variance.reshape(shape))
 
 
@@ -93,55 +140,8 @@ def masked_stats(x: Tensor, mask: Mask = None) -> Tensor:
     return join([mean, deviation], dim=-1).to(x.dtype)
 
 
-def masked_softmax(scores: Tensor, mask: Mask, dim: int = -1) -> Tensor:
-    """Softmax over the entries where `mask` is True; zero elsewhere, and where none is.
-
-    A score of -inf counts as masked. `mask` has the rank of `scores`, and may broadcast along axes
-    of size 1. With a `Layout`, `scores` is (batch, time, ...) and `dim` is time, over which each
-    sequence sums to 1.
-
-    >>> masked_softmax(torch.tensor([[1.0, 1.0, 9.0]]), torch.tensor([[1, 1, 0]]))
-    tensor([[0.5000, 0.5000, 0.0000]])
-    """
-    if mask is None:
-        return safe_softmax(scores, None, dim)
-    if isinstance(mask, Layout):
-        return _softmax_over_time(scores, mask, dim)
-    mask = as_bool(mask)
-    sizes = zip(mask.shape, scores.shape, strict=False)
-    if mask.ndim != scores.ndim or not all(m == s or m == 1 for m, s in sizes):
-        raise ValueError(
-            f"a mask of shape {tuple(mask.shape)} does not fit scores of shape "
-            f"{tuple(scores.shape)}. Give it the same axes, of size 1 where it should broadcast, "
-            "as in mask[:, None, None, :]."
-        )
-    if mask.device != scores.device:
-        raise ValueError(f"mask is on {mask.device}; move it to {scores.device}, with the scores")
-    return safe_softmax(scores, mask, dim)
-
-
-def _softmax_over_time(scores: Tensor, layout: Layout, dim: int) -> Tensor:
-    sequences, tokens = layout.sequences, as_layout(layout, scores).pack(scores)
-    if dim % scores.ndim != 1:
-        raise ValueError(
-            f"with a Layout the softmax runs over time, dim=1; got dim={dim}. "
-            "For attention's scores, pass pairwise_mask(layout)."
-        )
-    flat = widen(tokens[:, None] if tokens.ndim == 1 else tokens.flatten(1))
-    best = sequences.max(flat.detach()).nan_to_num(torch.nan, torch.inf, 0)
-    weights = sequences.clear(flat - sequences.repeat(best), -torch.inf).exp()
-    weights = weights / sequences.repeat(sequences.sum(weights).clamp(min=0.5))
-    return layout.unpack(weights.reshape(tokens.shape).to(scores.dtype))
-
-
-def _reduce(x: Tensor, mask: Mask, reduce: Callable[[Tensor, Layout], Tensor]) -> Tensor:
-    """Extend to any rank a function from (batch, time, dim) to (sequences, dim)."""
-    x, mask, rows = in_two_axes(x, mask)
-    out = reduce(_one_feature_axis(x), layout_in_place(mask, x)).to(x.dtype)
-    return rows(out if x.ndim == 3 else out.reshape(len(out), *x.shape[2:]))
-
-
 def _one_feature_axis(x: Tensor) -> Tensor:
+    check_batch(x)
     return x if x.ndim == 3 else x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from maskedlayers.core.cache.kv_cache import KVCache
-from maskedlayers.core.cache.ledger import Undo
+from maskedlayers.core.cache.steps import Undo
 
 T = TypeVar("T")
 

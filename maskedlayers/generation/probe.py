@@ -7,13 +7,15 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from maskedlayers.calling.parts import takes_context, unwrap
+from maskedlayers.calling.forwards import is_ours
+from maskedlayers.calling.parts import unwrap
 from maskedlayers.core.batch.masks import Side, lengths_to_mask
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.runtime.devices import upload
+from maskedlayers.core.runtime.hooks import home_of
 
-# These packages' modules refuse a cache that they cannot honour.
-_TRUSTED = ("maskedlayers.", "torch.", "peft.")
+# Like ours, these packages' modules cannot forget a past without an error.
+_TRUSTED = ("torch.", "peft.")
 _LENGTH = 12
 
 # Gives each row's last logits for tokens, their mask on the host, and a cache.
@@ -25,7 +27,7 @@ def is_trusted(module: nn.Module) -> bool:
         return False
     bias = vars(module).get("score_bias")  # Only a function is kept there.
     code = type(module), inspect.getattr_static(type(module), "forward"), bias or nn.Module
-    return all(getattr(each, "__module__", "").startswith(_TRUSTED) for each in code)
+    return all(is_ours(each) or home_of(each).startswith(_TRUSTED) for each in code)
 
 
 def probe(model: nn.Module, run: Run, prompts: Tensor, mask: Tensor, longest: int) -> None:
@@ -46,13 +48,6 @@ def probe(model: nn.Module, run: Run, prompts: Tensor, mask: Tensor, longest: in
     for chunk, real in _chunks(text, mask):
         chunked = run(upload(chunk, prompts.device), real, cache)
 
-    if not any(map(takes_context, model.modules())):  # Or else they may belong to an encoder.
-        layers = [(n, m) for n, m in model.named_modules() if getattr(m, "_remembers", False)]
-        if left_out := [key for key, layer in layers if layer not in cache]:
-            raise ValueError(
-                f"{name} forgets the past: {left_out} did not use the cache. Pass `cache=cache` to "
-                "them, and keep layers that take none out of the module that generates."
-            )
     if _agree(chunked, expected, model):
         return
     if not _agree(whole(KVCache()), expected, model):

@@ -14,7 +14,7 @@ from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.masks import causal_mask
 from maskedlayers.core.batch.reading import checked_layout
 from maskedlayers.core.cache.kv_cache import KVCache
-from maskedlayers.core.cache.states import Keys
+from maskedlayers.core.cache.steps import refuse_in_a_step
 from maskedlayers.core.checks import check_sizes
 from maskedlayers.core.faster import run_faster
 
@@ -25,8 +25,6 @@ class Attention(MaskedLayer):
     """What the attention layers share: four projections, and the heads."""
 
     window: int | None = None
-    _causal = False
-    _triangle: Any = None
     _defaults: ClassVar = {"_scale": None, "score_bias": None}
     _observer: Callable[[Tensor], None] | None = None
     """Is shown the weights of each call, while `record_attention` runs."""
@@ -86,11 +84,12 @@ class Attention(MaskedLayer):
                 self._observer(attention_weights(qkv[0], qkv[1], queries, keys, scoring))
         return attend(*qkv, queries.sequences, keys.sequences, scoring)
 
-    def _scoring(self, last_query: Tensor | None = None) -> Scoring:
+    def _scoring(self) -> Scoring:
         window = self.window and min(self.window, 2**60)  # It is compared with int64 positions.
         dropout = self.dropout if self.training else 0.0
-        options = self._causal, window, self._scale, self.score_bias, dropout
-        return Scoring(self.num_heads, *options, self._triangle, last_query)
+        return Scoring(
+            self.num_heads, window=window, scale=self._scale, bias=self.score_bias, dropout=dropout
+        )
 
     def extra_repr(self) -> str:
         grouped = self.num_kv_heads if self.num_kv_heads != self.num_heads else None
@@ -152,7 +151,7 @@ class SelfAttention(Attention):
 
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
         layout = checked_layout(x, mask, self.dim)
-        q, k, v = self.project(layout.pack(x), layout.sequences.positions.clone())
+        q, k, v = self.project(layout.pack(x), self._positions(layout))
         heads = self._attend((q, k, v), layout, layout, self._scoring())
         return layout.unpack(self._merge(heads))
 
@@ -172,25 +171,41 @@ class SelfAttention(Attention):
     def attention_weights(self, x: Tensor, mask: Mask = None) -> Tensor:
         """(batch, heads, queries, keys), before dropout; zero for blocked pairs and padding."""
         layout = checked_layout(x, mask, self.dim)
-        q, k, _ = self.project(layout.pack(x), layout.sequences.positions.clone())
+        q, k, _ = self.project(layout.pack(x), self._positions(layout))
         return attention_weights(q, k, layout, layout, self._scoring())
+
+    def _positions(self, layout: Layout, cache: KVCache | None = None) -> Tensor:
+        """A copy for `project`, which may edit it."""
+        if cache is not None:
+            return cache.ledger.positions(self, layout).clone()
+        refuse_in_a_step(self)
+        return layout.sequences.positions.clone()
 
 
 class CausalSelfAttention(SelfAttention):
     """`SelfAttention` in which a token sees only itself and earlier ones. It takes a `KVCache`.
 
-    The buffer `causal_mask`, `cached_length` square, serves the eager calls that need an explicit
-    mask and fit in it. It is built once, and again only if a loader replaces or overwrites it. It
-    is not in the `state_dict`, and does not limit the length. `cached_length` is at most 32,768.
+    On one sequence, this is all that it computes:
 
-    >>> CausalSelfAttention(8, 1).attention_weights(torch.zeros(1, 2, 8)).tolist()
-    [[[[1.0, 0.0], [0.5, 0.5]]]]
+    >>> layer, x = CausalSelfAttention(dim=8, num_heads=2), torch.randn(1, 5, 8)
+    >>> def heads(projection):  # (batch, time, dim) to (batch, heads, time, head_dim)
+    ...     return projection(x).unflatten(2, (layer.num_heads, -1)).transpose(1, 2)
+    >>> q, k, v = heads(layer.q_proj), heads(layer.k_proj), heads(layer.v_proj)
+    >>> scores = q @ k.mT / layer.head_dim**0.5
+    >>> scores = scores.masked_fill(~layer.causal_mask[:5, :5], -torch.inf)
+    >>> attended = scores.softmax(-1) @ v
+    >>> out = layer.out_proj(attended.transpose(1, 2).flatten(2))
+    >>> torch.testing.assert_close(out, layer(x))
+
+    The fused kernel is simply told to be causal, and needs no mask. The buffer `causal_mask` is
+    read only when an eager call must spell the mask out: with a window or a score bias, for several
+    tokens after a cached past, and in `attention_weights`. It is `cached_length` square, at most
+    32,768, and a longer call computes its own mask, so it does not limit the length. It is not in
+    the `state_dict`, and is built again only if a loader or an average replaces or overwrites it.
     """
 
     causal_mask: Tensor
     sees_future = False
-    _causal = True
-    _remembers = True
 
     def __init__(
         self,
@@ -230,38 +245,41 @@ class CausalSelfAttention(SelfAttention):
         self.register_load_state_dict_post_hook(_follow_loaded_weights)
 
     def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
-        if cache is None:
-            return super().forward(x, mask)
         layout = checked_layout(x, mask, self.dim)
-        chunk, past = layout.sequences, cache.ledger.past(self, layout)
-        q, k, v = self.project(layout.pack(x), chunk.clear(chunk.continued(past.lengths)).clone())
-        keys = (past.state or Keys.empty(chunk.count, k, v)).extend(k, v, chunk, past.lengths)
-        window = self.window if cache.forget else None
-        kept = keys if window is None else keys.forget(chunk.added_to(past.lengths), window)
-        cache.ledger.advance(self, layout, past, kept)
-        if past.state is None:
-            heads = self._attend((q, k, v), layout, layout, self._scoring())
-        else:
-            heads = attend_with_past(q, chunk, keys, past.lengths, self._scoring())
+        q, k, v = self.project(layout.pack(x), self._positions(layout, cache))
+        heads = self._attend_causally(q, k, v, layout, cache)
         return layout.unpack(self._merge(heads))
 
-    def _triangle(self, device: torch.device) -> Tensor:
-        """The buffer, if it is still the tensor that we built, and otherwise a new one."""
-        mask, version = self._built
-        if self.causal_mask is mask and mask._version == version and mask.device == device:
-            return mask
-        return self._build_mask(device)
+    def _attend_causally(
+        self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, cache: KVCache | None
+    ) -> Tensor:
+        if cache is not None:
+            window = self.window if cache.forget else None
+            keys, past = cache.ledger.add_keys(self, layout, k, v, window)
+            if past.state is not None:
+                return attend_with_past(q, layout.sequences, keys, past.lengths, self._scoring())
+        return self._attend((q, k, v), layout, layout, self._scoring())
+
+    def _scoring(self) -> Scoring:
+        return super()._scoring()._replace(causal=True, causal_mask=self._intact_mask)
+
+    def _intact_mask(self, device: torch.device) -> Tensor:
+        """The buffer, if it is still as we built it, and otherwise a new one."""
+        mask, (built, version) = self.causal_mask, self._built
+        same = mask.untyped_storage() is built.untyped_storage() and mask._version == version
+        return built if same and built.device == device else self._build_mask(device)
 
     def _build_mask(self, device: torch.device | None) -> Tensor:
         with torch.inference_mode(False):  # An inference tensor has no version.
             mask = causal_mask(self.cached_length, device=device)
+            self._built = mask.detach(), mask._version  # `mask.data = ...` leaves this alias alone.
         self.register_buffer("causal_mask", mask, persistent=False)
-        self._built = mask, mask._version
         return mask
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
-        self._triangle(self.causal_mask.device)  # `to_empty` leaves garbage, and no load mends it.
+        # `to_empty` leaves garbage in the buffer, and loading a `state_dict` does not mend it.
+        self._intact_mask(self.causal_mask.device)
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -271,4 +289,4 @@ class CausalSelfAttention(SelfAttention):
 
 def _follow_loaded_weights(layer: CausalSelfAttention, _keys: Any) -> None:
     """`load_state_dict(assign=True)` moves the weights, and would leave the buffer behind."""
-    layer._triangle(next(layer.parameters(), layer.causal_mask).device)
+    layer._intact_mask(next(layer.parameters(), layer.causal_mask).device)

@@ -1,7 +1,7 @@
 """Transformer blocks: attention and a feed-forward, each with a norm and a residual."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -85,6 +85,11 @@ class Block(MaskedLayer):
         if "cross_attention_norm" in self._modules:  # A subclass may run `cross_attention` itself.
             yield self.cross_attention_norm, self.cross_attention, self.cross_attention_dropout
         yield self.feed_forward_norm, self.feed_forward, self.feed_forward_dropout
+
+    def _running_parts(self) -> Iterable[nn.Module]:
+        if not self._knows_layouts():  # A subclass's own `forward` may call any.
+            return self.children()
+        return [part for sublayer in self._sublayers() for part in sublayer]
 
     def _check_part(self, name: str, part: nn.Module) -> None:
         # What a subclass's own `forward` calls, it may call in any way.

@@ -27,8 +27,6 @@ class MaskedConv1d(SlidingWindow, nn.Conv1d):
     (torch.Size([2, 2, 8]), [[1, 1], [1, 0]])
     """
 
-    _remembers = True
-
     def __init__(
         self,
         in_channels: int,
@@ -72,10 +70,6 @@ class MaskedConv1d(SlidingWindow, nn.Conv1d):
             return self._continue(x, layout, cache)
         tokens, after = self._slide(self._convolve, x, layout)
         return after.unpack(tokens)
-
-    @property
-    def _needs_past(self) -> bool:
-        return self._reach > 0 or not self._keeps_length
 
     def _convolve(self, x: Tensor) -> Tensor:
         options = (1, *self.stride), 0, (1, *self.dilation), self.groups

@@ -9,6 +9,7 @@ from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.reading import as_layout
 from maskedlayers.core.batch.sequences import Sequences, keep
 from maskedlayers.core.cache.kv_cache import KVCache
+from maskedlayers.core.cache.steps import refuse_in_a_step
 from maskedlayers.core.checks import check_features
 from maskedlayers.layers.attention import Attention
 
@@ -43,10 +44,6 @@ class CrossAttention(Attention):
             dim, context_dim, num_heads, num_kv_heads, head_dim, dropout, bias, scale, score_bias
         )
 
-    @property
-    def _needs_past(self) -> bool:
-        return self.score_bias is not None
-
     def forward(
         self,
         x: Tensor,
@@ -66,8 +63,8 @@ class CrossAttention(Attention):
             past = cache.ledger.past(self, layout)
             k, v, lengths = cache.once(self, self._key_rows, context, context_mask)
             _check_counts(queries.count, len(lengths))
-            # Only a bias asks where the queries are. Autocast may have ended since the first chunk.
             grid = Grid(lengths, 0 if self.score_bias is None else queries.put(past.lengths))
+            # The keys may have been projected under an autocast that has ended since.
             rows = queries.to_rows(q), k.to(q.dtype), v.to(q.dtype)
             scoring = self._cross_scoring(queries, past.lengths)
             heads = queries.from_rows(attend_rows(*rows, scoring, grid))
@@ -95,8 +92,10 @@ class CrossAttention(Attention):
     def _cross_scoring(self, queries: Sequences, past: Tensor | None = None) -> Scoring:
         if self.score_bias is None:
             return self._scoring()
+        if past is None:  # A bias asks where the queries stand in their sequences.
+            refuse_in_a_step(self)
         lengths = queries.device_lengths if past is None else queries.put(queries.added_to(past))
-        return self._scoring(last_position(lengths))
+        return self._scoring()._replace(last_query=last_position(lengths))
 
     def _checked(self, x: Tensor, context: Tensor | None) -> Tensor:
         check_features(x, self.dim)

@@ -12,6 +12,7 @@ from maskedlayers.core.batch.layout import Mask
 from maskedlayers.core.batch.reading import checked_layout
 from maskedlayers.core.batch.sequences import widen
 from maskedlayers.core.cache.kv_cache import KVCache
+from maskedlayers.core.cache.steps import refuse_in_a_step
 from maskedlayers.core.runtime.internals import is_called_by
 
 
@@ -38,10 +39,6 @@ class MaskedBatchNorm(MaskedLayer, nn.BatchNorm1d):
         super().__init__(*args, **kwargs)
         self.sync, self.process_group = sync or process_group is not None, process_group
 
-    @property
-    def _needs_past(self) -> bool:
-        return self.training or self.running_mean is None
-
     def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
         layout = checked_layout(x, mask, self.num_features)
         tokens = widen(layout.pack(x))
@@ -51,6 +48,7 @@ class MaskedBatchNorm(MaskedLayer, nn.BatchNorm1d):
                     "MaskedBatchNorm takes no cache while it uses the batch's statistics. "
                     "Call model.eval(), and keep track_running_stats=True."
                 )
+            refuse_in_a_step(self)
             count = self._total(layout.lengths.sum())
             mean = self._total(layout.sequences.clear(tokens).sum(0)) / count.clamp(min=1)
             centred = layout.sequences.clear(tokens - mean)
@@ -114,6 +112,7 @@ class MaskedGroupNorm(MaskedLayer, nn.GroupNorm):
     sees_future = True
 
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
+        refuse_in_a_step(self)
         layout = checked_layout(x, mask, self.num_channels)
         sequences, tokens = layout.sequences, widen(layout.pack(x))
         _, centred, mean, variance = sequences.moments(tokens, self.num_groups)

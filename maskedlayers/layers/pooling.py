@@ -10,6 +10,7 @@ from maskedlayers.calling.base import MaskedPool
 from maskedlayers.core.batch.layout import Mask
 from maskedlayers.core.batch.reading import as_layout_now
 from maskedlayers.core.batch.sequences import widen
+from maskedlayers.core.cache.steps import refuse_in_a_step
 from maskedlayers.core.checks import check_features, check_sizes
 from maskedlayers.functional.reductions import in_two_axes
 
@@ -22,6 +23,7 @@ class MaskedMeanPool(MaskedPool):
     """
 
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
+        refuse_in_a_step(self)
         return functional.masked_mean(x, mask)
 
 
@@ -33,6 +35,7 @@ class MaskedMaxPool(MaskedPool):
     """
 
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
+        refuse_in_a_step(self)
         return functional.masked_max(x, mask)
 
 
@@ -44,6 +47,7 @@ class MaskedSumPool(MaskedPool):
     """
 
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
+        refuse_in_a_step(self)
         return functional.masked_sum(x, mask)
 
 
@@ -55,6 +59,7 @@ class MaskedFirstPool(MaskedPool):
     """
 
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
+        refuse_in_a_step(self)
         return functional.masked_first(x, mask)
 
 
@@ -77,6 +82,7 @@ class MaskedStatsPool(MaskedPool):
     """
 
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
+        refuse_in_a_step(self)
         return functional.masked_stats(x, mask)
 
 
@@ -99,6 +105,7 @@ class MaskedAttentionPool(MaskedPool):
         self.score = nn.Linear(hidden_dim, 1, bias=False)  # Softmax would cancel a bias.
 
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
+        refuse_in_a_step(self)
         x, mask, rows = in_two_axes(x, mask)
         if x.shape[-1] != self.dim or x.ndim == 2:
             check_features(x, self.dim)

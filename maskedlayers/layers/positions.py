@@ -4,7 +4,6 @@ import functools
 import math
 
 import torch
-import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
@@ -12,6 +11,7 @@ from maskedlayers.calling.base import MaskedLayer
 from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.reading import checked_layout
 from maskedlayers.core.cache.kv_cache import KVCache
+from maskedlayers.core.cache.steps import refuse_in_a_step
 from maskedlayers.core.checks import check_sizes, check_values
 from maskedlayers.core.runtime.modes import has_values, is_eager, is_readable
 from maskedlayers.layers.embeddings import Table
@@ -28,9 +28,6 @@ class LengthLimit(MaskedLayer):
     tensor([0., 1., 1.])
     """
 
-    _remembers = True
-    _needs_past = False
-
     def __init__(self, max_length: int) -> None:
         super().__init__()
         check_sizes(max_length=max_length)
@@ -39,7 +36,7 @@ class LengthLimit(MaskedLayer):
     def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
         layout = checked_layout(x, mask)
         positions = _advance(self, layout, cache, self.max_length)
-        # Using the positions keeps their check in a graph.
+        # A compiler would drop the check of the positions unless the output depended on them.
         return layout.unpack(layout.pack(x) + (0 * positions[:, None]).to(x.dtype))
 
     def extra_repr(self) -> str:
@@ -56,8 +53,6 @@ class LearnedPositions(Table):
     torch.Size([1, 3, 8])
     """
 
-    _remembers = True
-
     def __init__(self, max_length: int, dim: int, *, std: float = 0.02) -> None:
         check_sizes(max_length=max_length, dim=dim)
         super().__init__(max_length, dim, std)
@@ -66,7 +61,7 @@ class LearnedPositions(Table):
     def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
         layout = checked_layout(x, mask, self.dim)
         positions = _advance(self, layout, cache, self.max_length)
-        return layout.unpack(layout.pack(x) + F.embedding(positions, self.weight).to(x.dtype))
+        return layout.unpack(layout.pack(x) + self._look_up(positions).to(x.dtype))
 
 
 class SinusoidalPositions(MaskedLayer):
@@ -78,8 +73,6 @@ class SinusoidalPositions(MaskedLayer):
     tensor([[[0.0000, 1.0000],
              [0.8415, 0.5403]]])
     """
-
-    _remembers = True
 
     def __init__(self, dim: int) -> None:
         super().__init__()
@@ -176,6 +169,7 @@ def _advance(
     """The positions of a chunk's tokens, (tokens,). The cache, if any, moves on past them."""
     sequences = layout.sequences
     if cache is None:
+        refuse_in_a_step(layer)
         positions, lengths = sequences.positions, sequences.lengths
         if max_length is not None and is_eager() and sequences.width <= max_length:
             return positions

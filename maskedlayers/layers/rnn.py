@@ -8,6 +8,7 @@ from maskedlayers.calling.base import MaskedLayer
 from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.reading import checked_layout
 from maskedlayers.core.cache.kv_cache import KVCache
+from maskedlayers.core.cache.steps import refuse_in_a_step
 from maskedlayers.core.checks import describe
 from maskedlayers.core.recurrence.running import States, recur
 from maskedlayers.core.runtime.compiling import uncompiled
@@ -25,8 +26,6 @@ class MaskedRNN(MaskedLayer):
     (torch.Size([3, 5, 16]), torch.Size([2, 3, 8]))
     """
 
-    _remembers = True
-
     def __init__(self, rnn: nn.RNNBase) -> None:
         super().__init__()
         if not isinstance(rnn, nn.RNNBase):
@@ -36,6 +35,7 @@ class MaskedRNN(MaskedLayer):
     def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
         layout = checked_layout(x, mask, self.rnn.input_size)
         if cache is None:
+            refuse_in_a_step(self)
             return self._run(x, layout, None)[0]
         if self.rnn.bidirectional:
             raise TypeError(
@@ -55,6 +55,7 @@ class MaskedRNN(MaskedLayer):
 
         It starts from such a `state`, or from zeros. A row with no tokens keeps its state.
         """
+        refuse_in_a_step(self)
         layout = checked_layout(x, mask, self.rnn.input_size)
         states = zeros = self._zeros(x, layout)
         if state is not None:

@@ -11,6 +11,7 @@ from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.reading import as_layout
 from maskedlayers.core.batch.sequences import Sequences, equal_groups
 from maskedlayers.core.batch.static import ordinary
+from maskedlayers.core.cache.steps import refuse_in_a_step
 from maskedlayers.core.checks import check_features, describe
 from maskedlayers.core.runtime.compiling import uncompiled
 from maskedlayers.core.runtime.hooks import kind_of
@@ -54,6 +55,7 @@ class Sequencewise(MaskedLayer):
         self.module, self.channels_first, self.output_length = module, channels_first, output_length
 
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
+        refuse_in_a_step(self)
         return uncompiled(self._forward)(x, mask)
 
     def _forward(self, x: Tensor, mask: Mask) -> Tensor:

@@ -15,6 +15,8 @@ from maskedlayers.core.faster import run_faster
 class PerToken(MaskedLayer):
     """A layer whose parts are given a flat list of tokens, and so must not mix them."""
 
+    _treats_tokens_alone = True
+
     def _check_part(self, name: str, part: nn.Module) -> None:
         if self._knows_layouts():  # A subclass's own `forward` may give its parts the mask.
             refuse_mixing(part)

@@ -1,12 +1,10 @@
 """Pools over a sliding window, which shorten each sequence. Channels are last."""
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maskedlayers.core.batch.layout import Layout, Mask
+from maskedlayers.core.batch.layout import Mask
 from maskedlayers.core.batch.reading import checked_layout
 from maskedlayers.core.batch.sequences import widen
 from maskedlayers.core.checks import check_sizes
@@ -16,6 +14,8 @@ Size = int | tuple[int]
 
 
 class WindowPool(SlidingWindow):
+    _may_read_padding = True
+
     def __init__(
         self, kernel_size: Size, stride: Size | None, padding: Size, dilation: Size, ceil_mode: bool
     ) -> None:
@@ -30,15 +30,6 @@ class WindowPool(SlidingWindow):
         self.dilation, self.ceil_mode, reach = gap, ceil_mode, gap * (size - 1)
         # With ceil_mode, a last window may hang over the end, if it starts before the padding.
         self._set_window(reach, step, side, min(side + step - 1, reach) if ceil_mode else side)
-
-    def _slide(
-        self, window: Callable[[Tensor], Tensor], x: Tensor, layout: Layout, fill: float = 0
-    ) -> tuple[Tensor, Layout]:
-        if self._sides != (0, 0) or not layout.is_right_padded() or x.shape[1] <= self._reach:
-            return super()._slide(window, x, layout, fill)
-        # No real window touches the padding, and pooling that costs less than cutting it out.
-        after = SlidingWindow._output_layout(self, layout)
-        return after.pack(window(x.mT).mT), after
 
     def extra_repr(self) -> str:
         return f"kernel_size={self.kernel_size}, stride={self.stride[0]}, padding={self.padding}"

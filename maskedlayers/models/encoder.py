@@ -57,4 +57,11 @@ class SequenceEncoder(MaskedPool):
 
     def forward(self, tokens: Tensor, mask: Tensor | Layout | None = None) -> Tensor:
         layout = as_layout(mask, tokens)
-        return self.pool(self.encode(tokens, layout), layout)
+        return self.pool(self.encode(tokens, layout), self._encoded_layout(layout))
+
+    def _encoded_layout(self, layout: Layout) -> Layout:
+        """Where `encode` leaves the tokens. An override of it must leave them in their slots."""
+        overridden = type(self).encode is not SequenceEncoder.encode or "encode" in self.__dict__
+        if overridden or not hasattr(self.layers, "output_mask"):
+            return layout
+        return self.layers.output_mask(layout)

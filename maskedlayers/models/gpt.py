@@ -52,6 +52,12 @@ class GPT(MaskedLayer):
             nn.LayerNorm(dim),
         )
 
+    def encode(
+        self, tokens: Tensor, mask: Tensor | Layout | None = None, *, cache: KVCache | None = None
+    ) -> Tensor:
+        """The hidden states that the head reads, (batch, time, dim)."""
+        return self._hidden_states(tokens, as_layout(mask, tokens), cache)
+
     def forward(
         self,
         tokens: Tensor,
@@ -64,11 +70,18 @@ class GPT(MaskedLayer):
         layout = as_layout(mask, tokens)
         if target_mask is not None and (cache is not None or last_only):
             raise ValueError("target_mask scores whole sequences: leave out cache and last_only")
-        x = self.layers(self.embedding(tokens, layout), layout, cache=cache)
-        head = self.embedding.logits
+        if hasattr(self.layers, "output_mask") and self.layers.output_mask(layout) is not layout:
+            raise ValueError(
+                "a GPT's logits belong to its tokens' slots, but one of its layers moves them. Put "
+                "the steps down and back up in a Residual, or override forward."
+            )
+        x, head = self._hidden_states(tokens, layout, cache), self.embedding.logits
         if target_mask is not None:
             return next_token_loss(x, tokens, layout, target_mask=target_mask, head=head)
         if last_only:
             last = masked_last(x, layout)[:, None]
             return head(last, as_layout(None, last))[:, 0]
         return head(x, layout)
+
+    def _hidden_states(self, tokens: Tensor, layout: Layout, cache: KVCache | None) -> Tensor:
+        return self.layers(self.embedding(tokens, layout), layout, cache=cache)

@@ -80,13 +80,27 @@ class Seq2Seq(MaskedLayer):
     ) -> Tensor:
         if cache is None:
             context_mask = as_layout(context_mask, context, name="context_mask")
-            source = self.encode(context, context_mask)
+            source = self._source(context, context_mask)
         else:
-            source = cache.once(self, self.encode, context, context_mask)
+            source = cache.once(self, self._source, context, context_mask)
         layout = as_layout(mask, tokens)
-        x = self.embedding(tokens, layout)
+        x = self.embedding(tokens, _unmoved(self.decoder, layout))
         x = self.decoder(x, layout, context=source, context_mask=context_mask, cache=cache)
         if last_only:
             last = masked_last(x, layout)[:, None]
             return self.embedding.logits(last, as_layout(None, last))[:, 0]
         return self.embedding.logits(x, layout)
+
+    def _source(self, context: Tensor, mask: Tensor | Layout | None) -> Tensor:
+        layout = as_layout(mask, context, name="context_mask")
+        return self.encode(context, _unmoved(self.encoder, layout))
+
+
+def _unmoved(layers: nn.Module, layout: Layout) -> Layout:
+    """`layout`, once it is known to fit what the `layers` give as well."""
+    if getattr(layers, "output_mask", lambda same: same)(layout) is not layout:
+        raise ValueError(
+            "a Seq2Seq needs each token to stay in its slot, but one of its layers moves them. Put "
+            "the steps down and back up in a Residual, or override forward."
+        )
+    return layout

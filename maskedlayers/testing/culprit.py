@@ -9,11 +9,13 @@ from itertools import chain, pairwise
 from torch import Tensor, nn
 
 from maskedlayers import MaskedLayer
+from maskedlayers.calling.forwards import is_ours
+from maskedlayers.core.runtime.hooks import home_of, kind_of
 from maskedlayers.testing.axes import Reading, Survey
 from maskedlayers.testing.batch import Batch
 from maskedlayers.testing.probes import Probe
 from maskedlayers.testing.subject import Run, Subject, agree
-from maskedlayers.testing.tracing import Call, Trace
+from maskedlayers.testing.tracing import Trace, Visit
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,19 @@ class Culprit:
     """Whether the axes were guessed from their sizes."""
     withheld: tuple[str, str] | None = None
     """What it did not pass on, and to which submodule."""
+
+
+def who_forgot(model: nn.Module, layer: nn.Module) -> Culprit:
+    """The user's module nearest above a `layer` that got no cache. Ours always pass one on."""
+    parts = dict(model.named_modules())
+    name = next((name for name, part in parts.items() if part is layer), "")
+    while name:
+        caller = name.rpartition(".")[0]
+        code = kind_of(parts[caller])
+        if not is_ours(code) and not home_of(code).startswith("torch."):
+            return Culprit(caller, withheld=("cache", name))
+        name = caller
+    return Culprit("")
 
 
 class Trail(Survey):
@@ -91,7 +106,7 @@ class Trail(Survey):
                     return Culprit(call.name)
         return None
 
-    def _withheld(self, call: Call, batch: Batch) -> str:
+    def _withheld(self, call: Visit, batch: Batch) -> str:
         """What the submodule has a parameter for and needs on this batch, but was not given."""
         if call.arguments is None:
             return ""
@@ -116,8 +131,8 @@ class Trail(Survey):
         return key in self.axes and self.axes[key].batch is None
 
     def _follow(
-        self, call: Call, leaks: Callable[[str], bool | None], matters: Callable[[str], bool]
-    ) -> tuple[list[Call], tuple[str, ...]]:
+        self, call: Visit, leaks: Callable[[str], bool | None], matters: Callable[[str], bool]
+    ) -> tuple[list[Visit], tuple[str, ...]]:
         """The calls from this one, which leaks, down to the first to leak; and those left unread.
 
         If a child is handed a leaking tensor, or no child leaks, the caller's own code did it.
@@ -150,7 +165,7 @@ class Trail(Survey):
         return [call, *path], (*unread, *inner)
 
 
-def _reversed(call: Call) -> Call:
+def _reversed(call: Visit) -> Visit:
     """The calls as the backward pass meets them."""
     children = [_reversed(child) for child in reversed(call.children)]
-    return Call(call.name, call.outputs[:1], call.inputs[:1], children)
+    return Visit(call.name, call.outputs[:1], call.inputs[:1], children)

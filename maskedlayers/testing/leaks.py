@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from maskedlayers import KVCache, Layout, MaskedPool, MaskedSequential, as_mask
+from maskedlayers.core.cache.steps import ForgottenCache
 from maskedlayers.core.checks import describe
 from maskedlayers.testing import probes
 from maskedlayers.testing.batch import Batch, X
-from maskedlayers.testing.culprit import Culprit
+from maskedlayers.testing.culprit import Culprit, who_forgot
 from maskedlayers.testing.examination import REFUSED, Examination
 from maskedlayers.testing.gradients import check_input_gradients, check_parameter_gradients
 from maskedlayers.testing.report import leak_error, worst
@@ -146,7 +147,11 @@ def check_cache(
     with Examination("cache", Subject(model, feed, tolerance), batch).running() as exam:
         _leave_out_pooled(exam)
         exam.check_numbers()
-        exam.compare(probes.cache_probes(batch))
+        try:
+            exam.compare(probes.cache_probes(batch))
+        except ForgottenCache as error:
+            finding = f"The rule for a forgotten cache is broken: {error}"
+            raise leak_error(model, "cache", finding, who_forgot(model, error.layer)) from error
 
 
 def check_documents(

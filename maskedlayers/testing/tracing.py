@@ -31,7 +31,7 @@ def is_dense(value: Any) -> bool:
 
 
 @dataclass
-class Call:
+class Visit:
     """One call of a submodule: the keys of its tensors, and the calls that it made."""
 
     name: str
@@ -39,7 +39,7 @@ class Call:
     """The floats, and if there are any, then the other tensors."""
     outputs: list[str] = field(default_factory=list)
     """The floats."""
-    children: list["Call"] = field(default_factory=list)
+    children: list["Visit"] = field(default_factory=list)
     arguments: tuple[tuple, dict[str, Any]] | None = None
 
 
@@ -50,11 +50,11 @@ class Trace:
     """
 
     def __init__(self, *, gradients: bool = False, disturb: str = "") -> None:
-        self.root, self.gradients, self.disturb = Call(""), gradients, disturb
+        self.root, self.gradients, self.disturb = Visit(""), gradients, disturb
         self.tensors: dict[str, Tensor] = {}
         self.random: set[str] = set()
         """The submodules whose own code drew random numbers."""
-        self.calls: defaultdict[str, list[Call]] = defaultdict(list)
+        self.calls: defaultdict[str, list[Visit]] = defaultdict(list)
         self._open = [self.root]
 
     @property
@@ -79,7 +79,7 @@ class Trace:
     def _enter(self, name: str, _: nn.Module, args: tuple, kwargs: dict) -> None:
         self.note_draws()
         if name:  # The root also stands for the code in `call=`, so it is open from the start.
-            self.calls[name].append(call := Call(name))
+            self.calls[name].append(call := Visit(name))
             self._open[-1].children.append(call)
             self._open.append(call)
             found = self._record((args, kwargs), "in")

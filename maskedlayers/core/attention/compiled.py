@@ -53,7 +53,9 @@ def _eagerly(q: Tensor, k: Tensor, *rest: Any) -> Callable[..., Tensor]:
     """Attention as a function of q, k, v and the table of biases, with the lengths already read."""
     query_lengths, key_lengths, seed, causal, window, scale, dropout = rest
     generator = None if seed is None else torch.Generator(q.device).manual_seed(int(seed))
-    scoring = Scoring(q.shape[1], causal, window, scale, dropout=dropout, generator=generator)
+    scoring = Scoring(
+        q.shape[1], causal=causal, window=window, scale=scale, dropout=dropout, generator=generator
+    )
     queries = Ragged(query_lengths.cpu(), len(q), len(q), q.device)
     keys = Ragged(key_lengths.cpu(), len(k), len(k), k.device)
     keys = queries if keys.tolist() == queries.tolist() else keys

@@ -68,7 +68,7 @@ class Scoring(NamedTuple):
     scale: float | None = None
     bias: ScoreBias | None = None
     dropout: float = 0.0
-    triangle: Callable[[torch.device], Tensor] | None = None
+    causal_mask: Callable[[torch.device], Tensor] | None = None
     """Gives the layer's cached causal mask."""
     last_query: Tensor | None = None
     """The position of the last real query, if that is not the last real key's."""
@@ -82,9 +82,9 @@ class Scoring(NamedTuple):
             sees = (mask != -torch.inf).any(-1, keepdim=True)
             return Sight(torch.where(sees, mask, 0).contiguous(), sees=sees)
         if self.window is None:
-            # Padding comes last, so causality hides it. A decoding step's query is after all keys.
-            if self.causal and grid.starts() == (0, 0):
+            if self.causal and grid.starts() == (0, 0):  # Padding comes last, so this hides it too.
                 return Sight(is_causal=True)
+            # A single causal query, as in a decoding step, comes after every key.
             if grid.lengths is None and (not self.causal or q.shape[1] == 1):
                 return Sight()
             if (cached := self._cached(grid, q, k)) is not None:
@@ -111,9 +111,9 @@ class Scoring(NamedTuple):
 
     def _cached(self, grid: Grid, q: Tensor, k: Tensor) -> Tensor | None:
         """The part of the layer's causal mask that this grid needs, if it lies inside."""
-        if self.triangle is None or (starts := grid.starts()) is None or not is_eager():
+        if self.causal_mask is None or (starts := grid.starts()) is None or not is_eager():
             return None
-        part = self.triangle(q.device)[starts[0] :, starts[1] :][: q.shape[1], : k.shape[1]]
+        part = self.causal_mask(q.device)[starts[0] :, starts[1] :][: q.shape[1], : k.shape[1]]
         return part[None, None] if part.shape == (q.shape[1], k.shape[1]) else None
 
     def biased(self, grid: Grid, q: Tensor, k: Tensor) -> Tensor:

@@ -59,9 +59,10 @@ def _on_an_accelerator(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options
 ) -> Tensor:
     if not is_traced() and len(q) > MOST_ROWS:
-        inputs = [x.split(MOST_ROWS) for x in (q, k, v)]
-        masks = [mask] * len(inputs[0]) if mask is None or len(mask) == 1 else mask.split(MOST_ROWS)
-        return torch.cat([sdpa(*part, options) for part in zip(*inputs, masks, strict=True)])
+        parts = [slice(first, first + MOST_ROWS) for first in range(0, len(q), MOST_ROWS)]
+        masks = None if mask is None else mask.expand(len(q), -1, -1, -1)
+        outs = [sdpa(q[p], k[p], v[p], None if masks is None else masks[p], options) for p in parts]
+        return torch.cat(outs)
 
     # Of the fused kernels only flash takes grouped heads, and the others would pass them on to the
     # quadratic one.

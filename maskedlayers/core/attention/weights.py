@@ -41,8 +41,11 @@ def attention_weights(
     return queries.unpack(weights).transpose(1, 2).to(q.dtype)
 
 
-def safe_softmax(scores: Tensor, allowed: Tensor | None, dim: int) -> Tensor:
+def safe_softmax(scores: Tensor, allowed: Tensor | None, dim: int, log: bool = False) -> Tensor:
     """Softmax over the `allowed` entries that are not -inf; zero elsewhere, and if none is."""
     allowed = scores != -torch.inf if allowed is None else allowed & (scores != -torch.inf)
     blocked = scores.new_zeros(()).masked_fill(allowed.any(dim, keepdim=True), -torch.inf)
-    return torch.where(allowed, torch.where(allowed, scores, blocked).softmax(dim), 0)
+    scores = torch.where(allowed, scores, blocked)
+    if log:
+        return torch.where(allowed, scores.log_softmax(dim), -torch.inf)
+    return torch.where(allowed, scores.softmax(dim), 0)

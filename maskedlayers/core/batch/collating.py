@@ -72,6 +72,7 @@ def _alike(sequences: Iterable[Tensor | Sequence], value: float) -> list[Tensor]
     """The sequences as tensors that differ only in length."""
     if not isinstance(value, Real):
         raise TypeError(f"value must be a number, got {value!r}. Any will do: the mask hides it.")
+    sequences = list(sequences)
     rows = [each if isinstance(each, Tensor) else torch.as_tensor(each) for each in sequences]
     kinds = {(row.shape[1:], row.ndim, row.dtype, row.device) for row in rows}
     if len(kinds) == 1 and rows[0].ndim > 1:
@@ -79,7 +80,9 @@ def _alike(sequences: Iterable[Tensor | Sequence], value: float) -> list[Tensor]
     if any(row.ndim == 0 for row in rows):
         raise ValueError("sequences holds a single number. For one sequence pass [sequence].")
     # An empty list has no dtype or width of its own: torch would call it float32.
-    known = [row for row in rows if row.shape != (0,)] or [torch.zeros(0, dtype=torch.long)]
+    known = [row for row in rows if row.shape != (0,)]
+    known = known or [each for each in sequences if isinstance(each, Tensor)]
+    known = known or [torch.zeros(0, dtype=torch.long)]
     first, dtype = known[0], known[0].dtype
     for row in known:
         if row.shape[1:] != first.shape[1:] or row.device != first.device:

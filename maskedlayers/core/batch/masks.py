@@ -8,7 +8,8 @@ from torch import Tensor
 
 from maskedlayers.core.batch import handouts
 from maskedlayers.core.batch.layout import Layout, Mask
-from maskedlayers.core.batch.reading import as_layout, layout_in_place
+from maskedlayers.core.batch.reading import as_layout, mask_in_place
+from maskedlayers.core.batch.sequences import keep
 from maskedlayers.core.checks import check_batch, check_mask, check_sizes, check_values, describe
 from maskedlayers.core.runtime.modes import is_traced
 
@@ -50,7 +51,9 @@ def zero_padding(x: Tensor, mask: Mask) -> Tensor:
     tensor([[1., 0.]])
     """
     check_batch(x)
-    layout = layout_in_place(mask, x)
+    if (real := mask_in_place(mask, x)) is not None:
+        return keep(x, real)
+    layout = as_layout(mask, x)
     return x.clone() if layout.sequences.is_even else layout.unpack(layout.gather(x))
 
 

@@ -6,13 +6,13 @@ from torch import Tensor
 from maskedlayers.core.batch import handouts
 from maskedlayers.core.batch.layout import Layout, Mask, from_mask, in_rows
 from maskedlayers.core.batch.sequences import Sequences
-from maskedlayers.core.batch.static import Static
 from maskedlayers.core.checks import (
     check_batch,
     check_features,
     check_fit,
     check_mask,
     check_tensor,
+    refuse_old_exporter,
 )
 from maskedlayers.core.runtime.internals import assume_equal
 from maskedlayers.core.runtime.modes import can_skip, is_readable
@@ -34,6 +34,7 @@ def as_layout(mask: Mask, x: Tensor, *, name: str = "mask") -> Layout:
     tensor([2])
     """
     check_batch(x)
+    refuse_old_exporter()
     if isinstance(mask, Layout):
         if mask.outer is not None:
             assume_equal(x.shape[1], mask.shape[1])
@@ -63,15 +64,18 @@ def layout_of(mask: Tensor | Layout, name: str = "mask", wait: bool = True) -> L
     return mask if isinstance(mask, Layout) else _read(check_tensor(mask, name), name, wait)
 
 
-def layout_in_place(mask: Mask, x: Tensor) -> Layout:
-    """A layout for reductions alone. It leaves the padding where it lies, unless skipping pays."""
-    if mask is not None and not (is_readable(x) and x.numel() >= _LARGE):
-        if not isinstance(mask, Layout):
-            _refuse_causal(real := check_mask(mask, x), mask, "mask")
-            return in_rows(Static(real.clone()))  # The caller may edit it before backward.
-        if mask.index is not None and not mask.has_documents:
-            return in_rows(Static(as_layout(mask, x).real))
-    return as_layout(mask, x)
+def mask_in_place(mask: Mask, x: Tensor, *, may_skip: bool = True) -> Tensor | None:
+    """The bool mask, checked against `x`, for code that leaves the padding where it lies.
+
+    None if a `Layout` must do the work instead: there is no padding, there are documents, or the
+    code `may_skip` and the batch is large enough for that to pay.
+    """
+    if mask is None or (may_skip and is_readable(x) and x.numel() >= _LARGE):
+        return None
+    if isinstance(mask, Layout):
+        return None if mask.index is None or mask.has_documents else as_layout(mask, x).real
+    _refuse_causal(real := check_mask(mask, x), mask, "mask")
+    return real.clone() if x.requires_grad else real  # The caller may edit it before backward.
 
 
 def _read(mask: Tensor, name: str, wait: bool, refuse_causal: bool = False) -> Layout:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from maskedlayers.core.batch.layout import Layout
 from maskedlayers.core.batch.ragged import Ragged
-from maskedlayers.core.batch.sequences import amax, flatten
+from maskedlayers.core.batch.sequences import amax, flatten, keep
 from maskedlayers.core.runtime.modes import is_readable, is_traced
 
 # From this many elements in a sequence on, a CPU finds maxima faster one sequence at a time.
@@ -48,12 +48,23 @@ def end(x: Tensor, layout: Layout, last: bool) -> Tensor:
     """Each sequence's first or last token, without reading the others."""
     if layout.sequences.is_even and x.shape[1] > 0:  # As in each step of decoding.
         return x[:, -1 if last else 0].clone()
-    tokens, slots = flatten(x), layout.sequences.end(last)
+    slots = layout.sequences.end(last)
     if layout.index is not None:  # An empty sequence needs something to point at.
         slots = F.pad(layout.index, (0, 1)).index_select(0, slots)
-    if is_traced() or len(tokens) == 0:
+    return layout.sequences.unless_empty(_tokens_at(x, slots))
+
+
+def token_at(x: Tensor, times: Tensor, has_one: Tensor) -> Tensor:
+    """Each row's token at its own time, (batch, dim), or zeros unless the row `has_one`."""
+    firsts = x.shape[1] * torch.arange(x.shape[0], device=x.device)
+    return keep(_tokens_at(x, (firsts + times) * has_one), has_one)
+
+
+def _tokens_at(x: Tensor, slots: Tensor) -> Tensor:
+    tokens = flatten(x)
+    if is_traced() or len(tokens) == 0:  # Slot 0 must exist, even in an empty batch.
         tokens = F.pad(tokens, (0, 0, 0, 1))
-    return layout.sequences.unless_empty(tokens.index_select(0, slots))
+    return tokens.index_select(0, slots)
 
 
 def mean(x: Tensor, layout: Layout) -> Tensor:

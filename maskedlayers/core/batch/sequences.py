@@ -101,7 +101,7 @@ class Sequences:
 
     def _owners(self) -> Tensor:
         rows = torch.arange(self.count, device=self.device)
-        return rows[:, None].expand(self.count, self.width).flatten()
+        return self._listed(rows[:, None])
 
     @property
     def positions(self) -> Tensor:
@@ -109,8 +109,12 @@ class Sequences:
         return self.memo("positions", self._positions)
 
     def _positions(self) -> Tensor:
-        slots = torch.arange(self.width, device=self.device)
-        return self.clear(slots.expand(self.count, self.width).flatten())
+        return self.clear(self._listed(torch.arange(self.width, device=self.device)))
+
+    def _listed(self, values: Tensor) -> Tensor:
+        """`values`, broadcast to (count, width) and flattened."""
+        # With `expand`, an export from an example of one row would take only one row.
+        return (values + values.new_zeros(self.count, self.width)).flatten()
 
     def continued(self, past: Tensor) -> Tensor:
         """`positions`, after `past` tokens in each sequence. Stand-ins count on, too."""

@@ -10,7 +10,7 @@ from maskedlayers.core.batch.sequences import Sequences, keep
 class Static(Sequences):
     """The list has every slot of `mask`, (count, width), and stand-ins where that is False.
 
-    Reductions take any mask. For all else, each row's real tokens must come first.
+    Each row's real tokens come first.
     """
 
     is_even, has_stand_ins = False, True
@@ -38,9 +38,8 @@ class Static(Sequences):
         return with_stand_ins(tokens, self._mask.flatten())
 
     def end(self, last: bool) -> Tensor:
-        before = self._mask.cumsum(1) < (self.lengths[:, None] if last else 1)
         firsts = self.width * torch.arange(self.count, device=self.device)
-        return (firsts + before.sum(1)) * (self.lengths > 0)
+        return (firsts + self.lengths - 1 if last else firsts) * (self.lengths > 0)
 
 
 def with_stand_ins(tokens: Tensor, real: Tensor) -> Tensor:

@@ -62,7 +62,8 @@ class Context(NamedTuple):
         return same.all(1) & (new.mask.sum(1) == self.mask.sum(1))
 
     def _checked(self, valid: Tensor) -> "Context":
-        passed = check_values(valid.long(), valid, _ANOTHER) > 0  # Using it keeps it in a graph.
+        # A compiler drops a check whose result is not used, so the mask depends on this one.
+        passed = check_values(valid.long(), valid, _ANOTHER) > 0
         return Context(None, self.rows, self.mask & passed[:, None])
 
 

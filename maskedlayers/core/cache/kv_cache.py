@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.reading import layout_of
 from maskedlayers.core.cache.contexts import Context
-from maskedlayers.core.cache.ledger import Ledger, Step
+from maskedlayers.core.cache.ledger import Ledger
 from maskedlayers.core.cache.states import Past, Summary
+from maskedlayers.core.cache.steps import Step, UnderWay
 from maskedlayers.core.checks import check_tokens, describe
 from maskedlayers.core.runtime.devices import upload
 from maskedlayers.core.runtime.internals import pytree
@@ -113,6 +114,15 @@ class KVCache:
         Every `MaskedLayer` does this itself. A plain `nn.Module` needs it to hold several stacks.
         """
         return Step(self.ledger, whole=True)
+
+    @staticmethod
+    def paused() -> AbstractContextManager[None]:
+        """Within this `with` block, a layer may run without the cache although a step is under way.
+
+        That is otherwise refused. Use it for a layer whose input is not the chunk, as on constants
+        or in a hook, or whose past you keep yourself. A call with a cache turns the rule on again.
+        """
+        return UnderWay(None)
 
     def recall(self, layer: nn.Module, initial: T) -> T:
         """What `layer` last gave to `remember`, or `initial` for the rows that have no past.

@@ -1,4 +1,4 @@
-"""The cache as our layers see it: who has seen which chunks, and how a failed call is undone."""
+"""The cache as our layers see it: who has seen which chunks."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,6 +10,7 @@ from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.reading import as_layout_now
 from maskedlayers.core.cache.contexts import Context, copy_of, stamp
 from maskedlayers.core.cache.states import Keys, Past, Summary
+from maskedlayers.core.cache.steps import Step, UnderWay
 from maskedlayers.core.checks import check_values
 from maskedlayers.core.runtime.modes import is_in_backward, is_readable
 
@@ -31,8 +32,9 @@ class Ledger:
         # Whether a whole model has been through, so that any layer that comes later is a stranger.
         self.has_model = False
         self.step: Step | None = None
-        # The layout of the last chunk's output, and the same if a stride made it hang on the past.
+        # The layout of the last chunk's output.
         self.output: Layout | None = None
+        # The same layout after a stride, where it depends on the past and only the layer knows it.
         self.resized: Layout | None = None
 
     @property
@@ -84,6 +86,24 @@ class Ledger:
         self.device, self.output = layout.device, layout
         self.check_counts()
 
+    def positions(self, layer: nn.Module, layout: Layout) -> Tensor:
+        """Those of a chunk's tokens, (tokens,), counting on from what `layer` has seen."""
+        chunk = layout.sequences
+        return chunk.clear(chunk.continued(self.past(layer, layout).lengths))
+
+    def add_keys(
+        self, layer: nn.Module, layout: Layout, k: Tensor, v: Tensor, window: int | None
+    ) -> tuple[Keys, Past]:
+        """The keys and values with a chunk's added, and the `Past` from before that.
+
+        With a `window`, what later chunks cannot see is returned, but not kept.
+        """
+        chunk, past = layout.sequences, self.past(layer, layout)
+        keys = (past.state or Keys.empty(chunk.count, k, v)).extend(k, v, chunk, past.lengths)
+        kept = keys if window is None else keys.forget(chunk.added_to(past.lengths), window)
+        self.advance(layer, layout, past, kept)
+        return keys, past
+
     def check_counts(self) -> None:
         """Once `lengths` include this chunk, `KVCache.positions` must have counted as far."""
         while self.step and self.step.counts and any(key in self.pasts for key in self.step.seen):
@@ -105,7 +125,8 @@ class Ledger:
         if old is not None and old.is_from(given):
             return old.result
         new, reusable = self._compare(old, context, mask)
-        result = old.result if old is not None and reusable else compute(context, mask)
+        with UnderWay(None):
+            result = old.result if old is not None and reusable else compute(context, mask)
         self.contexts[layer] = Context(result, new.rows, new.mask, given)
         return result
 
@@ -162,53 +183,3 @@ def _differ(first: Layout, second: Layout) -> bool:
     one, other = first.sequences, second.sequences
     comparable = is_readable(one.lengths) and is_readable(other.lengths)
     return comparable and one.width == other.width and not torch.equal(one.lengths, other.lengths)
-
-
-class Undo:
-    """Calling it puts the ledger back as it was when this was made."""
-
-    def __init__(self, ledger: Ledger) -> None:
-        self.ledger, self.pasts, self.contexts = ledger, dict(ledger.pasts), dict(ledger.contexts)
-        self.rest = ledger.has_model, ledger.step, ledger.output, ledger.resized
-
-    def __call__(self) -> None:
-        ledger = self.ledger
-        ledger.has_model, ledger.step, ledger.output, ledger.resized = self.rest
-        ledger.pasts, ledger.contexts = dict(self.pasts), dict(self.contexts)
-        for layer, (lengths, state, turns) in self.pasts.items():
-            if isinstance(state, Keys) and state.keys.shape[1] > state.slots:
-                # The failed call may have written to the spare room, perhaps NaN.
-                clean = state.cut(state.forgotten, lengths, state.slots)
-                ledger.pasts[layer] = Past(lengths, clean, turns)
-
-
-class Step:
-    """One call of a layer or a model, which is all or nothing. Of nested steps, the outer counts.
-
-    A step is `whole` if no further layers follow it with the same chunk. None leaves that to the
-    first step inside.
-    """
-
-    def __init__(self, ledger: Ledger, whole: bool | None) -> None:
-        self.ledger, self.whole, self.undo = ledger, whole, Undo(ledger)
-        self.seen: dict[object, bool] = {}
-        self.comparisons: list[tuple[tuple, tuple[Context, bool]]] = []
-        self.counts: list[Tensor] = []  # How far each call of `KVCache.positions` has counted.
-
-    def join(self, whole: bool | None) -> None:
-        """Take in a step that starts inside this one."""
-        if self.whole is None:
-            self.whole = whole
-
-    def __enter__(self) -> None:
-        if self.ledger.step is None:
-            self.ledger.step = self
-        else:
-            self.ledger.step.join(self.whole)
-
-    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if self.ledger.step is self and error is not None:
-            self.undo()
-        elif self.ledger.step is self:
-            self.ledger.has_model |= self.whole is True and len(self.seen) > 0
-            self.ledger.step = None

@@ -1,0 +1,128 @@
+"""A step is one call with a cache. It is all or nothing, and no layer in it may forget the past."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from maskedlayers.core.cache.contexts import Context
+from maskedlayers.core.cache.states import Keys, Past
+from maskedlayers.core.runtime.modes import is_in_backward
+
+T = TypeVar("T")
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.step: Step | None = None  # The one under way here, unless it is paused.
+
+
+_thread = _Thread()
+
+
+class ForgottenCache(TypeError):
+    """Its `layer` broke the rule."""
+
+    layer: nn.Module
+
+
+def refuse_in_a_step(layer: nn.Module) -> None:
+    """The rule for a forgotten cache. A layer calls it before it reads its input as a whole."""
+    if (step := _thread.step) is None or is_in_backward():
+        return
+    parts = () if step.owner is None else step.owner.named_modules()
+    path = next((f" '{name}'" for name, part in parts if part is layer and name), "")
+    fix = "Pass the cache on: `layer(x, mask, cache=cache)`."
+    if not getattr(layer, "takes_cache", False):
+        fix = "It takes no cache, so on the chunk use a causal layer, with `cache=cache`."
+    error = ForgottenCache(
+        f"the {type(layer).__name__}{path} was called without the cache during a step, so it "
+        f"would take a chunk for the whole sequence. {fix} If it runs on the context, call "
+        "`cache.once(self, layer, context, context_mask)`. If it needs no past here, or you keep "
+        "that yourself, call it inside `with KVCache.paused():`."
+    )
+    error.layer = layer
+    raise error
+
+
+class UnderWay:
+    """A `with` block in which this thread is in that `step`, or in none."""
+
+    def __init__(self, step: "Step | None") -> None:
+        self.step = step
+
+    def __enter__(self) -> None:
+        self.outer, _thread.step = _thread.step, self.step
+
+    def __exit__(self, *_: object) -> None:
+        _thread.step = self.outer
+
+
+class Undo:
+    """Calling it puts the ledger and the thread back as they were when this was made."""
+
+    def __init__(self, ledger: Any) -> None:
+        self.ledger, self.pasts, self.contexts = ledger, dict(ledger.pasts), dict(ledger.contexts)
+        self.rest = ledger.has_model, ledger.step, ledger.output, ledger.resized
+        self.outer = _thread.step
+
+    def __call__(self) -> None:
+        ledger, _thread.step = self.ledger, self.outer
+        ledger.has_model, ledger.step, ledger.output, ledger.resized = self.rest
+        ledger.pasts, ledger.contexts = dict(self.pasts), dict(self.contexts)
+        for layer, (lengths, state, turns) in self.pasts.items():
+            if isinstance(state, Keys) and state.keys.shape[1] > state.slots:
+                # The failed call may have written to the spare room, perhaps NaN.
+                clean = state.cut(state.forgotten, lengths, state.slots)
+                ledger.pasts[layer] = Past(lengths, clean, turns)
+
+
+class Step:
+    """One call of the `owner`, a layer or a model. Of nested steps, the outer one counts.
+
+    A step is `whole` if no further layers follow it with the same chunk. None leaves that to the
+    first step inside.
+    """
+
+    def __init__(self, ledger: Any, whole: bool | None, owner: nn.Module | None = None) -> None:
+        self.ledger, self.whole, self.owner, self.undo = ledger, whole, owner, Undo(ledger)
+        self.seen: dict[object, bool] = {}
+        self.comparisons: list[tuple[tuple, tuple[Context, bool]]] = []
+        self.counts: list[Tensor] = []  # How far each call of `KVCache.positions` has counted.
+
+    def join(self, whole: bool | None) -> None:
+        """Take in a step that starts inside this one."""
+        if self.whole is None:
+            self.whole = whole
+
+    def __enter__(self) -> None:
+        if self.ledger.step is None:
+            self.ledger.step = self
+        self.ledger.step.join(self.whole)
+        _thread.step = self.ledger.step
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        _thread.step = self.undo.outer
+        if self.ledger.step is self and error is not None:
+            self.undo()
+        elif self.ledger.step is self:
+            self.ledger.has_model |= self.whole is True and len(self.seen) > 0
+            self.ledger.step = None
+
+
+def as_step(ledger: Any, layer: Any, call: Callable[..., T], args: tuple, kwargs: dict) -> T:
+    """`call(layer, *args, **kwargs)`, as a step of its own unless one is under way."""
+    if (step := ledger.step) is not None:
+        step.join(layer._whole_step)
+        if _thread.step is step:
+            return call(layer, *args, **kwargs)
+        with UnderWay(step):
+            return call(layer, *args, **kwargs)
+    step = Step(ledger, layer._whole_step, layer)
+    try:
+        with step:
+            return call(layer, *args, **kwargs)
+    except BaseException:  # An interrupt may come while the step is ending.
+        step.undo()
+        raise
