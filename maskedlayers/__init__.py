@@ -42,6 +42,7 @@ from maskedlayers.layers.rnn import MaskedRNN
 from maskedlayers.layers.sequencewise import Sequencewise
 from maskedlayers.layers.tokenwise import FeedForward, GatedFeedForward, Tokenwise
 from maskedlayers.layers.window_pools import MaskedAvgPool1d, MaskedMaxPool1d
+from maskedlayers.skipping import skip_padding
 
 __version__ = "0.3.0"
 
@@ -92,6 +93,7 @@ __all__ = [
     "pack_batch",
     "pad_batch",
     "pairwise_mask",
+    "skip_padding",
     "stream",
     "token_positions",
     "zero_padding",

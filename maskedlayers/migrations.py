@@ -16,6 +16,7 @@ from maskedlayers.core.batch.static import Static
 from maskedlayers.core.cache.contexts import Context
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.cache.states import Keys, Past, Summary
+from maskedlayers.functional.softmax import masked_softmax
 from maskedlayers.layers.cross_attention import CrossAttention
 
 
@@ -60,6 +61,7 @@ _MOVED: dict[str, dict[str, Any]] = {
     "core.masks": vars(masks),
     "core.sequences": {"Sequences": _OldSequences},
     "core.states": {"Context": Context, "Keys": Keys, "Summary": Summary},
+    "functional.reductions": {"masked_softmax": masked_softmax},
     "layers.attention": {"CrossAttention": CrossAttention},
     "layers.base": vars(base),
     "layout": vars(masks),

@@ -40,6 +40,7 @@ def force_faster_products(patch):
         return lambda x, weight, *bias: taken.append(weight) or form(x, weight, *bias)
 
     sizes = {"_FEW_TOKENS": 2, "_SLICE": 3, "_LARGE_WEIGHT": 1, "_LARGE_PRODUCT": 1}
+    sizes |= {"_LARGE_GELU": 1, "_LARGE_DROPOUT": 1, "_AMD": True}
     forms = {name: noting(getattr(linear, name)) for name in ("_by_convolution", "_in_slices")}
     for name, value in {"_AMD_WITH_AVX512": True, **sizes, **forms}.items():
         patch.setattr(linear, name, value)

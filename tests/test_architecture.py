@@ -29,7 +29,7 @@ FLOORS = [
     ["calling"],
     ["functional"],
     ["layers"],
-    ["generation", "migrations"],
+    ["generation", "migrations", "skipping"],
     ["__init__"],
     ["models"],
     ["convert", "testing", "plot"],

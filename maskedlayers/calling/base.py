@@ -129,6 +129,8 @@ class MaskedLayer(nn.Module):
         for base in bases if cls._about_forward.passes_on else ():
             cls.per_token = (*base.per_token, *cls.per_token)
             cls.per_sequence = (*base.per_sequence, *cls.per_sequence)
+            if base._about_forward.takes_context:
+                cls._about_forward = cls._about_forward._replace(takes_context=True)
         if is_ours(cls.__call__):
             cls.__call__ = with_own_code(MaskedLayer.__call__, cls.__name__)  # type: ignore[method-assign]
         else:  # Then the user's code sees all that the layer is given.
@@ -186,8 +188,8 @@ def _adopt_forward(cls: type[MaskedLayer], takes_layout: bool) -> None:
     """Work out what a class's new `forward` takes, and put a user's under the cache's rule."""
     names, ours = parameters_of(cls.forward), is_ours(cls)
     passes_on = bool(inspect.unwrap(cls.forward).__code__.co_flags & inspect.CO_VARKEYWORDS)
-    if "takes_cache" not in vars(cls):
-        cls.takes_cache = "cache" in names or (passes_on and cls.takes_cache)
+    if "takes_cache" not in vars(cls) and ("cache" in names or not passes_on):
+        cls.takes_cache = "cache" in names
     if not ours:
         needs_cache = cls.takes_cache and not cls._treats_tokens_alone
         cls.forward = rules.forward_in_steps(cls.forward, needs_cache)
@@ -196,7 +198,7 @@ def _adopt_forward(cls: type[MaskedLayer], takes_layout: bool) -> None:
         names=names,
         mask_keyword=mask_keyword(partial(cls.forward, None)),
         takes_layout=takes_layout,
-        takes_context="context" in names or (passes_on and cls._about_forward.takes_context),
+        takes_context="context" in names,
         passes_on=passes_on,
         is_ours=ours,
         packs=ours and home_of(cls).startswith("maskedlayers.layers."),

@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from maskedlayers import MaskedPool
 from maskedlayers.convert import encoders, gpt2, llama, parts, t5
 from maskedlayers.convert.bert import Bert
-from maskedlayers.convert.proof import Outputs, prove, temporarily
+from maskedlayers.convert.proof import Outputs, prove
 from maskedlayers.convert.weights import Weights
+from maskedlayers.core.trials import temporarily
 
 Source = TypeVar("Source", bound=nn.Module)
 UntiedEmbedding = parts.UntiedEmbedding  # Pickles of release 0.1.0 look for it here.

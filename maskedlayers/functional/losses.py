@@ -1,6 +1,5 @@
 """Losses that select the real tokens first, so that the padding reaches no gradient."""
 
-import copy
 import inspect
 import math
 from collections.abc import Callable
@@ -131,7 +130,7 @@ def masked_loss(
     if not isinstance(losses, Tensor) or losses.shape[:1] != wanted.shape[:1]:
         raise ValueError(
             f"loss must give a value for each token, got {describe(losses)}. "
-            "Pass a function such as F.mse_loss, or a module whose reduction is 'mean' or 'none'."
+            "Pass one of torch's losses with its default reduction, or your own with none."
         )
     losses = losses.unflatten(0, axes)
     if reduction != "none":
@@ -207,12 +206,25 @@ def _checked_classes(loss: Any, ids: Tensor, classes: int) -> tuple[Tensor, Tens
     return checked.where(scored, ids), shares
 
 
-def _unreduced(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    if isinstance(loss, nn.Module) and getattr(loss, "reduction", None) == "mean":
-        twin: Any = copy.copy(loss)
-        twin.reduction = "none"
-        return twin
-    return partial(loss, reduction="none") if _takes_reduction(loss) else loss
+def _unreduced(loss: Any) -> Callable[..., Tensor]:
+    """`loss`, giving a value for each token."""
+    if isinstance(loss, nn.Module) and kind_of(loss).__module__ == "torch.nn.modules.loss":
+        unreduced: Any = _Unreduced(loss)
+        return partial(kind_of(loss).forward, unreduced) if loss.reduction == "mean" else loss
+    function = loss.func if isinstance(loss, partial) else loss
+    return partial(loss, reduction="none") if _takes_reduction(function) else loss
+
+
+class _Unreduced:
+    """Stands in for one of torch's loss modules, which is the caller's and must not be changed."""
+
+    reduction = "none"
+
+    def __init__(self, loss: nn.Module) -> None:
+        self._loss = loss
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loss, name)
 
 
 @compiled_as_constant

@@ -65,6 +65,6 @@ def _softmax_over_time(scores: Tensor, layout: Layout, dim: int, log: bool) -> T
     weights = shifted.exp()
     # The best token adds 1, so only a sequence with nothing to weigh is clamped.
     total = sequences.repeat(sequences.sum(weights).clamp(min=0.5))
-    out = shifted - total.log() if log else weights / total
+    out = keep(shifted - total.log(), shifted != -torch.inf, -torch.inf) if log else weights / total
     out = layout.unpack(out.reshape(tokens.shape).to(scores.dtype))
     return keep(out, layout.real, -torch.inf) if log else out

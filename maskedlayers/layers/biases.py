@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from maskedlayers.core.checks import check_sizes
 from maskedlayers.core.runtime.devices import upload
-from maskedlayers.core.runtime.modes import is_capturing, is_eager
+from maskedlayers.core.runtime.modes import has_values, is_capturing
 
 
 class ALiBi(nn.Module):
@@ -31,7 +31,7 @@ class ALiBi(nn.Module):
 
     def forward(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
         distances = (query_positions[:, None] - key_positions).abs()
-        if is_eager() and is_capturing(distances.device):  # A capture refuses an upload.
+        if has_values(distances) and is_capturing(distances.device):  # A capture refuses an upload.
             slopes = torch.stack([torch.full((), s, device=distances.device) for s in self.slopes])
         else:
             slopes = upload(torch.tensor(self.slopes, device="cpu"), distances.device)

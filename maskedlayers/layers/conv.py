@@ -10,6 +10,7 @@ from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.reading import checked_layout
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_sizes
+from maskedlayers.core.runtime.modes import is_exported
 from maskedlayers.layers.windows import SlidingWindow, as_image, single
 
 
@@ -72,6 +73,8 @@ class MaskedConv1d(SlidingWindow, nn.Conv1d):
         return after.unpack(tokens)
 
     def _convolve(self, x: Tensor) -> Tensor:
+        if is_exported():  # From an example of one row, the 2-D form would take only one row.
+            return F.conv1d(x, self.weight, self.bias, self.stride, 0, self.dilation, self.groups)
         options = (1, *self.stride), 0, (1, *self.dilation), self.groups
         return F.conv2d(as_image(x), self.weight.unsqueeze(2), self.bias, *options).squeeze(2)
 

@@ -23,7 +23,6 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import backend_registration
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -39,6 +38,10 @@ class AttentionCall(NamedTuple):
     """The mask's shape, or None if there was no mask."""
     last_stride: int | None
     enable_gqa: bool
+    strides: tuple = ()
+    """Those of the queries, keys and values."""
+    gradients: tuple[bool, ...] = ()
+    """Whether the queries, keys, values and mask need one."""
 
 
 @dataclass
@@ -50,8 +53,6 @@ class Counts:
     places: Counter = field(default_factory=Counter)
     """The uploads and waits, by the line of the package that caused them."""
     sdpa: list[AttentionCall] = field(default_factory=list, repr=False)
-    sources: list[StorageWeakRef] = field(default_factory=list, repr=False)
-    """What each non-blocking upload reads. One that has `expired()` may be garbage on MPS."""
 
 
 class _State:
@@ -66,7 +67,7 @@ def counting():
 
 
 def capturing():
-    """A `with` block like the capture of a CUDA graph: the device says so, and a wait raises."""
+    """A `with` block like the capture of a CUDA graph: a wait or an upload raises."""
     return mock.patch.object(_State, "capturing", True)
 
 
@@ -76,8 +77,8 @@ def without_float64():
 
 
 def _count(kind, cause):
-    if kind == "waits" and _State.capturing:
-        raise RuntimeError(f"{cause} waits for the device, which a capture does not allow")
+    if kind != "launches" and _State.capturing:
+        raise RuntimeError(f"{cause} is an upload or a wait, which a capture does not allow")
     if (counts := _State.counts) is None:
         return
     setattr(counts, kind, getattr(counts, kind) + 1)
@@ -216,8 +217,6 @@ def _copy(target, source, non_blocking=False):
         _count("uploads", "a copy")
         if not non_blocking:
             _count("waits", "a blocking upload")
-        elif _State.counts is not None:
-            _State.counts.sources.append(StorageWeakRef(source.untyped_storage()))
     Tensor.copy_(*(_host_view(each) if _is_here(each) else each for each in (target, source)))
     return target
 
@@ -228,7 +227,10 @@ def _attention(
     """One fused kernel, where torch would give an unknown device the steps of the formula."""
     if _State.counts is not None:
         of_mask = (None, None) if mask is None else (tuple(mask.shape), mask.stride(-1))
-        call = AttentionCall(tuple(query.shape), tuple(key.shape), *of_mask, enable_gqa)
+        strides = tuple(each.stride() for each in (query, key, value))
+        needs = tuple(x is not None and x.requires_grad for x in (query, key, value, mask))
+        shapes = tuple(query.shape), tuple(key.shape)
+        call = AttentionCall(*shapes, *of_mask, enable_gqa, strides, needs)
         _State.counts.sdpa.append(call)
     if mask is not None and mask.dtype == torch.bool:  # Torch converts it for each call, too.
         never = torch.scalar_tensor(-torch.inf, dtype=query.dtype, device=query.device)

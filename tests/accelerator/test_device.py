@@ -26,7 +26,7 @@ WORK = {
 
 
 @pytest.mark.parametrize(("work", "uploads", "waits"), WORK.values(), ids=WORK)
-def test_uploads_and_waits_are_counted_and_a_capture_refuses_waits(
+def test_uploads_and_waits_are_counted_and_a_capture_refuses_them(
     work, uploads, waits, accelerator
 ):
     x = torch.ones(2, 3, device=accelerator)
@@ -34,8 +34,8 @@ def test_uploads_and_waits_are_counted_and_a_capture_refuses_waits(
         work(x)
     assert (counts.uploads, counts.waits) == (uploads, waits)
     with capturing():
-        if waits:
-            with pytest.raises(RuntimeError, match="waits for the device"):
+        if uploads or waits:
+            with pytest.raises(RuntimeError, match="a capture does not allow"):
                 work(x)
         else:
             work(x)
@@ -83,18 +83,10 @@ def test_attention_calls_are_recorded(accelerator):
     with counting() as counts:
         F.scaled_dot_product_attention(q, q, q)
         F.scaled_dot_product_attention(q, k, k, q.new_zeros(5, 3).T, enable_gqa=True)
-    assert counts.sdpa == [
+    assert [call[:5] for call in counts.sdpa] == [
         (q.shape, q.shape, None, None, False),
         (q.shape, k.shape, (3, 5), 3, True),
     ]
-
-
-def test_the_source_of_an_upload_shows_whether_it_is_still_there(accelerator):
-    kept = torch.ones(2)
-    with counting() as counts:
-        kept.to(accelerator, non_blocking=True)
-        torch.ones(2).to(accelerator, non_blocking=True)
-    assert [source.expired() for source in counts.sources] == [False, True]
 
 
 @pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])

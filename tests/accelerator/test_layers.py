@@ -157,17 +157,14 @@ def test_a_gpt_that_scores_answers_waits_once_for_each_of_its_two_masks(accelera
 
 @each_case()
 @pytest.mark.parametrize("form", FORMS)
-def test_no_layer_waits_twice_or_lets_go_of_what_it_uploads(case, form, accelerator):
+def test_no_layer_waits_twice(case, form, accelerator):
     layer, x = case.build().to(accelerator), case.input(HOLES).to(accelerator)
     if case is CASES["cross"]:  # On its own, a user's layer passes on a mask that nobody has read.
         layer = ml.MaskedSequential(layer)
     x.requires_grad_(not case.ids)
-    with counting() as moving:
-        given = FORMS[form](HOLES, accelerator)
+    given = FORMS[form](HOLES, accelerator)
     counts = training_step(lambda: layer(x, given))
     assert counts.waits <= isinstance(given, torch.Tensor), counts
-    given = None
-    assert not any(source.expired() for source in moving.sources + counts.sources)
 
 
 @pytest.mark.parametrize("kind", [ml.EncoderBlock, ml.DecoderBlock])
@@ -192,6 +189,9 @@ LIGHT = {
     **{name: CASES[name].make() for name in ("mean", "max", "sum", "first", "last", "stats")},
     "zero_padding": ml.zero_padding,
     "masked_loss": lambda x, mask: functional.masked_loss(nn.functional.mse_loss, x, 2 * x, mask),
+    "cross_entropy": lambda x, mask: functional.masked_loss(
+        nn.CrossEntropyLoss(torch.arange(DIM, device=x.device) / DIM), x, x.argmax(2), mask
+    ),
     "next_token_loss": lambda x, mask: functional.next_token_loss(x, (x[..., 0] > 0).long(), mask),
 }
 
@@ -223,7 +223,6 @@ def test_a_stream_that_forgets_never_waits(stride, accelerator):
         with counting() as counts:
             out = moved(x, ml.Layout(mask).to(accelerator), cache=cache)
         assert counts.waits == 0, counts
-        assert not any(source.expired() for source in counts.sources)
         close(out, model(x.cpu(), mask, cache=reference))
 
 
@@ -279,7 +278,8 @@ def test_a_cache_piles_up_no_padding(accelerator):
         with counting() as counts:
             layer(features(mask, accelerator), mask.to(accelerator), cache=cache)
     assert cache.lengths.tolist() == [66, 66]
-    assert [call.key[2] for call in counts.sdpa] == [66]
+    assert cache.ledger.pasts[layer].state.slots == 66
+    assert [call.key[2] for call in counts.sdpa] == [128]  # The first size that recurs.
 
 
 BIASES = {
@@ -338,11 +338,12 @@ def test_an_rnns_kernel_is_given_all_its_weights(
 
 
 @each_case(lambda case: case.exports)
-@pytest.mark.parametrize("form", ["bool", "integers"])
-def test_under_a_capture_a_layer_is_right_without_a_wait(case, form, accelerator):
-    layer, x = case.build().eval(), case.input(HOLES)
-    moved, mask = copy.deepcopy(layer).to(accelerator), FORMS[form](HOLES, accelerator)
-    given = poison(x, HOLES).to(accelerator)
+@pytest.mark.parametrize("form", ["bool", "integers", "none"])
+def test_under_a_capture_a_layer_is_right_without_a_wait_or_an_upload(case, form, accelerator):
+    real = MASKS["full"] if form == "none" else HOLES
+    layer, x = case.build().eval(), case.input(real)
+    mask = None if form == "none" else FORMS[form](real, accelerator)
+    moved, given = copy.deepcopy(layer).to(accelerator), poison(x, real).to(accelerator)
 
     def step(run, layer, x):
         out = run(x.requires_grad_(not case.ids))
@@ -351,7 +352,7 @@ def test_under_a_capture_a_layer_is_right_without_a_wait(case, form, accelerator
 
     with capturing():
         found = step(lambda x: moved(x, mask), moved, given)
-    close(found, step(lambda x: alone(layer, x, HOLES), layer, x))
+    close(found, step(lambda x: alone(layer, x, real), layer, x))
 
 
 @each_case()

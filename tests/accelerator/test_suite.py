@@ -11,6 +11,7 @@ GROUPS = {
     "contract": ["tests/test_contract.py"],
     "counts": ["tests/accelerator"],
     "others": ["tests/core", "tests/functional", "tests/toolchain/test_training.py"],
+    "skipping": ["tests/skipping"],
 }
 
 

@@ -160,23 +160,24 @@ class KeepsOnlyItsOwnState(RunningSum):
 
 @pytest.mark.parametrize("kind", [WithUnusedContext, KeepsOnlyItsOwnState])
 def test_attention_that_is_kept_from_the_cache_is_refused(kind):
-    with pytest.raises(TypeError, match="attention', a CausalSelfAttention"):
+    with pytest.raises(TypeError, match=r"CausalSelfAttention '(block.)?attention' was called"):
         in_chunks(kind(8, 2), torch.randn(2, 7, 8))
 
 
 def test_a_cache_is_found_among_the_positional_arguments():
-    with pytest.raises(TypeError, match="did not pass the cache on"):
+    with pytest.raises(TypeError, match="without the cache"):
         KeepsOnlyItsOwnState(8, 2)(torch.randn(2, 7, 8), None, ml.KVCache())
 
 
-def test_a_part_that_runs_on_constants_needs_no_cache():
+def test_a_part_that_runs_on_constants_needs_no_cache_while_the_rule_is_paused():
     class Prompted(ml.MaskedLayer):
         def __init__(self):
             super().__init__()
             self.prompt, self.encoder = torch.randn(1, 5, 8), ml.EncoderBlock(8, 2)
 
         def forward(self, x, mask=None, *, cache=None):
-            return x + self.encoder(self.prompt).mean(1)
+            with ml.KVCache.paused():
+                return x + self.encoder(self.prompt).mean(1)
 
     layer, x = Prompted(), torch.randn(2, 7, 8)
     close(in_chunks(layer, x), layer(x))

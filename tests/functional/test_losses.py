@@ -1,10 +1,18 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import maskedlayers as ml
-from maskedlayers.functional import ctc_loss, masked_loss, masked_softmax, next_token_loss
+from maskedlayers.functional import (
+    ctc_loss,
+    masked_log_softmax,
+    masked_loss,
+    masked_softmax,
+    next_token_loss,
+)
 from tests.cases import MASKS, close, poison
 
 pytestmark = pytest.mark.usefixtures("path")
@@ -50,8 +58,10 @@ def test_with_nothing_to_score_the_loss_is_zero():
     ("loss", "target", "message"),
     [
         (F.mse_loss, torch.zeros(2, 3), "would broadcast"),
-        (nn.MSELoss(), torch.zeros(2, 3, 4), "a value for each token"),
-        (F.cross_entropy, torch.full((2, 3), -100), "got -100"),
+        (nn.MSELoss(reduction="sum"), torch.zeros(2, 3, 4), "a value for each token"),
+        (F.cross_entropy, torch.full((2, 3), -1), "got -1"),
+        (nn.CrossEntropyLoss(ignore_index=0), torch.full((2, 3), -100), "got -100"),
+        (lambda x, y: F.nll_loss(x, y, reduction="none"), torch.full((2, 3), -100), "got -100"),
     ],
 )
 def test_a_loss_that_would_go_wrong_is_refused(loss, target, message):
@@ -114,3 +124,93 @@ def test_the_gradient_of_ctc_is_its_slope_without_a_log_softmax(reduction, zero_
     assert torch.autograd.gradcheck(
         lambda scores: ctc_loss(poison(scores, mask), labels, mask, marked, **options), scores
     )
+
+
+WEIGHT = torch.tensor([0.1, 0.02, 0.3, 0.04])
+OPTIONS = {
+    "plain": {},
+    "ignore 0": {"ignore_index": 0},
+    "weights": {"weight": WEIGHT},
+    "both": {"weight": WEIGHT, "ignore_index": 2},
+}
+FORMS = {
+    "cross_entropy": lambda **options: partial(F.cross_entropy, **options),
+    "smoothed": lambda **options: partial(F.cross_entropy, label_smoothing=0.2, **options),
+    "nll_loss": lambda **options: partial(F.nll_loss, **options),
+    "CrossEntropyLoss": nn.CrossEntropyLoss,
+    "NLLLoss": nn.NLLLoss,
+}
+
+
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+@pytest.mark.parametrize("shape", [(5, 7), (5, 7, 3)], ids=str)
+def test_the_mean_over_class_ids_is_torchs(options, form, shape, device):
+    options = {k: v.to(device) if k == "weight" else v for k, v in options.items()}
+    logits, ids, loss = torch.randn(*shape, 4), torch.randint(4, shape), form(**options)
+    ids[torch.rand(shape) < 0.2] = options.get("ignore_index", -100)
+    logits[~HOLES], ids[~HOLES] = torch.nan, -7
+    logits, ids, mask = logits.to(device).requires_grad_(), ids.to(device), HOLES.to(device)
+    expected = loss(logits[mask].flatten(0, -2), ids[mask].flatten())
+    found = masked_loss(loss, logits, ids, mask)
+    close(*((out, torch.autograd.grad(out, logits)) for out in (found, expected)))
+    assert getattr(loss, "reduction", "mean") == "mean"
+
+
+def test_an_ignored_id_is_left_out_of_the_divisor():
+    logits, ids = torch.zeros(1, 3, 4), torch.tensor([[1, 0, 2]])
+    loss = partial(F.cross_entropy, ignore_index=0)
+    close(masked_loss(loss, logits, ids, None), torch.tensor(4.0).log())
+
+
+@pytest.mark.parametrize("weight", [None, WEIGHT])
+def test_with_every_id_ignored_the_loss_is_zero_and_a_scored_nan_shows(weight):
+    logits, loss = torch.randn(5, 7, 4, requires_grad=True), nn.CrossEntropyLoss(weight)
+    nothing = masked_loss(loss, logits, torch.full((5, 7), -100), HOLES)
+    assert nothing == 0 and not torch.autograd.grad(nothing, logits)[0].any()
+    assert masked_loss(loss, logits * torch.nan, torch.ones(5, 7).long(), HOLES).isnan()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [nn.MSELoss(), nn.HuberLoss(delta=0.1), nn.BCEWithLogitsLoss(pos_weight=WEIGHT)],
+    ids=lambda loss: type(loss).__name__,
+)
+def test_torchs_loss_modules_work_as_they_are_built(loss):
+    prediction, target = torch.rand(2, 5, 7, 4)
+    close(masked_loss(loss, prediction, target, HOLES), loss(prediction[HOLES], target[HOLES]))
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_a_weighted_loss_compiles(form):
+    torch.compiler.reset()
+    logits, ids, loss = torch.randn(5, 7, 4), torch.randint(4, (5, 7)), form(**OPTIONS["both"])
+    compiled = torch.compile(masked_loss, fullgraph=True, backend="aot_eager")
+    close(compiled(loss, logits, ids, HOLES), loss(logits[HOLES], ids[HOLES]))
+
+
+def test_log_softmax_does_not_underflow_and_the_padding_never_wins():
+    found = masked_log_softmax(torch.tensor([[-300.0, -1, 0]]), torch.tensor([[1, 1, 0]]))
+    assert found.tolist() == [[-299, 0, -torch.inf]]
+
+
+@pytest.mark.parametrize("form", ["tensor", "layout", "documents"])
+def test_log_softmax_is_that_of_each_sequence_and_never_nan(form, device):
+    scores = (200 * torch.randn(5, 7)).masked_fill(~HOLES, torch.nan).requires_grad_()
+    ids = (torch.arange(7) // 4 if form == "documents" else torch.zeros(7).long()).expand(5, 7)
+    expected = torch.full((5, 7), -torch.inf)
+    for row in range(5):
+        for own in (HOLES[row] & (ids[row] == each) for each in (0, 1)):
+            expected[row, own] = scores[row, own].log_softmax(0)
+    mask = HOLES if form == "tensor" else ml.Layout(HOLES, documents=ids if ids.any() else None)
+    found = masked_log_softmax(scores.to(device), mask.to(device), dim=1).cpu()
+    mix = torch.randn(5, 7)
+    close(*((out, torch.autograd.grad(out, scores, mix)) for out in (found, expected)))
+
+
+def test_log_softmax_over_nothing_but_minus_infinity_has_finite_gradients():
+    scores = torch.full((2, 3), -torch.inf, requires_grad=True)
+    for mask in (None, torch.ones(2, 3), ml.Layout(torch.ones(2, 3))):
+        out = masked_log_softmax(scores, mask, dim=1)
+        assert (out == -torch.inf).all()
+        assert not torch.autograd.grad(out, scores, torch.ones(2, 3))[0].any()

@@ -191,7 +191,7 @@ def test_a_model_that_ignores_its_cache_is_refused():
         def forward(self, tokens, mask, cache):
             return super().forward(tokens, mask)
 
-    with pytest.raises(ValueError, match="Forgetful forgets the past"):
+    with pytest.raises(TypeError, match="without the cache"):
         ml.generate(Forgetful(), torch.ones(1, 2).long(), max_new_tokens=2)
 
 
@@ -214,7 +214,7 @@ def test_one_layer_left_out_of_the_cache_is_refused(layer):
 
     model, cache = Partly(), ml.KVCache()
     model.extra = layer
-    with pytest.raises(ValueError, match="Partly forgets the past"):
+    with pytest.raises(TypeError, match="without the cache"):
         ml.generate(model, torch.ones(1, 2).long(), max_new_tokens=2, cache=cache)
     assert cache.lengths.tolist() == []
 
@@ -223,7 +223,9 @@ def test_a_decoder_with_a_context_for_each_row_keeps_its_rows():
     class Translator(Mine):
         def forward(self, tokens, mask, cache):
             x = self.block(self.embedding(tokens), mask, cache=cache)
-            return self.head(x + self.cross(x, mask, context=self.encoder(self.source)))
+            with ml.KVCache.paused():
+                context = self.encoder(self.source)
+            return self.head(x + self.cross(x, mask, context=context))
 
     model, prompts = Translator(), torch.tensor([[1], [2], [3]])
     model.encoder, model.cross = ml.EncoderBlock(16, 2), ml.CrossAttention(16, 2)
@@ -253,7 +255,9 @@ class Forgets(Mine):
 def test_any_model_that_forgets_is_refused(extra):
     model = Forgets()
     model.extra = extra
-    with pytest.raises(ValueError, match="forgets the past"):
+    known = isinstance(extra, nn.Module)  # Only the probe can tell what a function does.
+    error, message = (TypeError, "without the cache") if known else (ValueError, "forgets the past")
+    with pytest.raises(error, match=message):
         ml.generate(model, torch.ones(1, 2).long(), max_new_tokens=20)
 
 

@@ -149,11 +149,14 @@ def test_the_functions_compile_and_export():
 
 
 @exportable
-def test_onnx_runtime_matches_at_other_sizes(case):
+@pytest.mark.parametrize("rows", [5, 1])
+def test_onnx_runtime_matches_at_other_sizes(case, rows):
+    if rows == 1 and not modes.COMPILES_UNKNOWN_SIZES:
+        pytest.skip("this torch fixes every size that is 1 in the example")
     layer = case.build().eval()
     if isinstance(layer, ml.MaskedRNN) and not hasattr(torch.onnx, "ops"):
         pytest.skip("this torch cannot emit ONNX's own RNN operators")
-    example = (case.input(HOLES), HOLES.long())
+    example = (case.input(HOLES[:rows]), HOLES[:rows].long())
     onnx = torch.onnx.export(
         layer, example, dynamic_shapes=dynamic(layer), dynamo=True, verbose=False
     )
@@ -270,10 +273,22 @@ def test_a_jit_trace_follows_other_masks_and_sizes(name):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_the_old_onnx_exporter_is_told_the_way_that_works():
-    with pytest.raises(TypeError, match="dynamo=True"):
-        example = torch.randn(5, 7, 8), HOLES
-        torch.onnx.export(CASES["stack"].build(), example, io.BytesIO(), dynamo=False)
+@pytest.mark.parametrize("name", CASES)
+def test_the_old_onnx_exporter_writes_a_valid_file_or_is_told_the_way_that_works(name):
+    layer, file = CASES[name].build().eval(), io.BytesIO()
+    axes = {each: {0: "batch", 1: "time"} for each in ("x", "mask")}
+    options = {"dynamo": False, "input_names": list(axes), "dynamic_axes": axes}
+    write = partial(torch.onnx.export, layer, (CASES[name].input(HOLES), HOLES), file, **options)
+    if name not in ("mean", "max", "sum", "first", "last", "stats"):
+        with pytest.raises(TypeError, match=r"dynamo=True|cannot be exported"):
+            write()
+        return
+    write()
+    session = onnxruntime.InferenceSession(file.getvalue())
+    for mask in OTHER_SIZES:
+        x = poison(CASES[name].input(mask), mask)
+        (out,) = session.run(None, {"x": x.numpy(), "mask": mask.numpy()})
+        close(torch.from_numpy(out), layer(x, mask))
 
 
 def test_a_stack_that_ends_on_another_length_trains_at_several_shapes():

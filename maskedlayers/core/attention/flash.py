@@ -17,7 +17,7 @@ MOST_ROWS = 65_535
 
 def has_flash(x: Tensor) -> bool:
     """Whether the kernel takes heads like these, and the user has not turned it off."""
-    if not _is_enabled(x.device) or x.shape[-1] % 8 or x.shape[-1] > 256:
+    if not (_has_kernel(x.device) and _is_switched_on()) or x.shape[-1] % 8 or x.shape[-1] > 256:
         return False
     return _kernel_dtype(x) in (torch.float16, torch.bfloat16)
 
@@ -67,8 +67,13 @@ def _kernel_dtype(x: Tensor) -> torch.dtype:
 
 
 @compiled_as_constant
-def _is_enabled(device: torch.device) -> bool:
-    cuda = torch.backends.cuda
-    if device.type != "cuda" or torch.version.hip or not cuda.is_flash_attention_available():
+def _has_kernel(device: torch.device) -> bool:
+    if device.type != "cuda" or torch.version.hip:
         return False
-    return cuda.flash_sdp_enabled() and torch.cuda.get_device_capability(device) >= (8, 0)
+    built = torch.backends.cuda.is_flash_attention_available()
+    return built and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+@compiled_as_constant
+def _is_switched_on() -> bool:
+    return torch.backends.cuda.flash_sdp_enabled()

@@ -44,8 +44,9 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, grid: Grid) -> Te
         return _zeros_in_the_graph(q, k, v, scoring)
 
     mask, is_causal, sees = scoring.sight(grid, q, k)
-    if mask is not None and is_exported():  # ONNX Runtime does not broadcast over the queries.
-        mask = mask.expand(-1, -1, q.shape[1], -1)
+    if mask is not None and is_exported():
+        # ONNX Runtime does not broadcast over the queries, and export would fix a batch of one.
+        mask = mask.expand(q.shape[0], -1, q.shape[1], -1)
     options = Options(scoring.dropout, is_causal, scoring.scale, scoring.generator)
     out = sdpa(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, options)
     return (out if sees is None else torch.where(sees, out, 0)).transpose(1, 2)

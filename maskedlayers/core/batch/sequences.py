@@ -209,9 +209,12 @@ class Sequences:
 
 def flatten(x: Tensor) -> Tensor:
     """(batch, time, ...) to (batch * time, ...)."""
-    tokens, exported = x.flatten(0, 1), type(x) is not Tensor and is_exported()
-    # Export cannot work out the strides of this view once it is unflattened again.
-    return tokens.clone(memory_format=torch.contiguous_format) if exported else tokens
+    if type(x) is Tensor or not is_exported():
+        return x.flatten(0, 1)
+    # Export would fix a batch of one row at that size if it could view it, and it cannot work out
+    # the strides of such a view once that is unflattened again.
+    dense = torch.contiguous_format
+    return x.clone(memory_format=dense).flatten(0, 1).clone(memory_format=dense)
 
 
 def keep(x: Tensor, mask: Tensor, fill: float = 0) -> Tensor:

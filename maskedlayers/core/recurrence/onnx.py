@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from einops import rearrange
 from torch import Tensor
 
 # For each of torch's modes: the operator, the order in which it wants the gates, and its options.
@@ -41,7 +40,7 @@ def onnx_rnn(
             dtypes=[x.dtype] * (1 + len(start)),
             shapes=[(x.shape[0], ways, x.shape[1], size), *(state.shape for state in start)],
         )
-        x = rearrange(x, "time ways batch size -> time batch (ways size)")
+        x = torch.cat(x.unbind(1), dim=2)  # The directions, side by side.
         finals.append(
             [new.where(lengths[:, None] > 0, old) for new, old in zip(last, start, strict=True)]
         )

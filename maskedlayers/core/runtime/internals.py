@@ -55,7 +55,7 @@ def is_compiled_in_place(module: nn.Module) -> bool:
 
 def inside_compile(module: nn.Module) -> nn.Module | None:
     """The module that `torch.compile` has wrapped in this one, if that is what this is."""
-    return module._modules.get("_orig_mod")
+    return module._orig_mod if "_orig_mod" in module._modules else None  # type: ignore[return-value]
 
 
 @contextmanager

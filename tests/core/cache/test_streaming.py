@@ -132,7 +132,7 @@ def test_a_forward_that_swallows_the_cache_is_refused():
         def forward(self, x, mask=None, **kwargs):
             return super().forward(x, mask)
 
-    with pytest.raises(TypeError, match="did not pass the cache on"):
+    with pytest.raises(TypeError, match="without the cache"):
         ml.DecoderBlock(8, attention=Careless(8, 2))(torch.randn(5, 7, 8), cache=ml.KVCache())
 
 
@@ -189,7 +189,7 @@ def test_a_block_that_swallows_the_cache_is_refused():
         def forward(self, x, mask=None, **kwargs):
             return super().forward(x, mask)
 
-    with pytest.raises(TypeError, match="did not pass the cache on"):
+    with pytest.raises(TypeError, match="without the cache"):
         Careless(8, 2)(torch.randn(5, 7, 8), cache=ml.KVCache())
 
 

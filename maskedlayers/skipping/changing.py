@@ -1,0 +1,163 @@
+"""Changing a model's classes, and keeping the change only if the model still gives its results."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from maskedlayers.calling.forwards import parameters_of
+from maskedlayers.core.runtime.internals import pytree
+from maskedlayers.core.trials import Widened, on_trial
+from maskedlayers.skipping.classes import is_changed, with_role
+from maskedlayers.skipping.roles import Request, serving
+
+Model = TypeVar("Model", bound=nn.Module)
+
+# As many rows as slots, so that a multiple-choice head can take each row for a choice.
+_MASK = "11111111 11110000 00000111 11000011 10000000 01000110 00011000 11100000"
+_WAY_ON = (
+    "The model is as it was. MPNet and T5 skip their padding once they are converted with "
+    "convert.from_transformers; for others, batch sequences of like length."
+)
+
+
+def skip_padding(model: Model) -> Model:
+    """Make a transformers `model`, or those inside a module, skip the padding. Returns `model`.
+
+    Outputs at real tokens, losses and gradients stay the model's own, and so do its names, its
+    signature and its `state_dict`. Outputs at the padding are no longer computed. The model is run
+    on a few tokens with and without the change, and is left as it was if this raises.
+
+    >>> from transformers import BertConfig, BertModel
+    >>> bert = skip_padding(BertModel(BertConfig(hidden_size=12, num_hidden_layers=1)))
+    >>> mask = torch.tensor([[1, 1, 1, 1], [1, 0, 0, 0]])
+    >>> bert(input_ids=7 * mask, attention_mask=mask).last_hidden_state.shape
+    torch.Size([2, 4, 12])
+    """
+    transformers: Any = sys.modules.get("transformers")
+    found = [] if transformers is None else [*_outermost(model, transformers.PreTrainedModel)]
+    if not found:
+        raise TypeError(
+            f"there is no transformers model in this {type(model).__name__}. Our own layers skip "
+            "the padding already, and convert.from_torch turns torch's into those."
+        )
+    if int(transformers.__version__.split(".")[0]) < 5:
+        raise RuntimeError(
+            f"skip_padding needs transformers 5, got {transformers.__version__}. Upgrade it, or "
+            "convert the model with convert.from_transformers."
+        )
+    with ExitStack() as undo:
+        for each in found:
+            if getattr(each.config, "is_encoder_decoder", False) and each.get_encoder() is not each:
+                each = each.get_encoder()  # The decoder reads its padding only through the mask.
+            if not is_changed(each):
+                _check_kind(each)
+                _change(each, transformers, undo)
+        undo.pop_all()
+    return model
+
+
+def _outermost(module: Any, kinds: Any) -> Iterator[Any]:
+    if isinstance(module, kinds):
+        yield module
+    elif isinstance(module, nn.Module):
+        for child in module.children():
+            yield from _outermost(child, kinds)
+
+
+def _check_kind(model: Any) -> None:
+    name, attention = type(model).__name__, model.config._attn_implementation
+    if "QuestionAnswering" in name or "start_positions" in parameters_of(type(model).forward):
+        raise ValueError(
+            f"a {name} takes a softmax over all slots, so its results depend on the padding. Use "
+            "the base model, and a span head of your own with functional.masked_log_softmax."
+        )
+    if attention != "sdpa" and model._supports_sdpa:
+        raise ValueError(
+            f"skip_padding needs attn_implementation='sdpa', but this {name} has {attention!r}. "
+            "Call model.set_attn_implementation('sdpa') first."
+        )
+    if "forward" in vars(model) or any(weight.is_meta for weight in model.parameters()):
+        raise ValueError(
+            f"this {name} is offloaded, on the meta device, or has a replaced forward. Call "
+            "skip_padding once the weights are loaded, and before accelerate or another tool."
+        )
+
+
+def _change(model: Any, transformers: Any, undo: ExitStack) -> None:
+    """Try every layer, and keep those that were seen to pack."""
+    name, is_layer = type(model).__name__, transformers.modeling_layers.GradientCheckpointingLayer
+    try:
+        expected, _ = _try(model)
+    except Exception as error:
+        raise ValueError(
+            f"skip_padding could not run this {name} on input_ids and an attention_mask, to check "
+            f"itself: {error!r}. Mend that, or pass the text model that is inside it."
+        ) from error
+
+    def give_roles(layers: list[nn.Module], undo: ExitStack) -> None:
+        for part, role in _roles(model, layers, transformers.PreTrainedModel).items():
+            if not is_changed(part):
+                kind: Any = type(part)
+                undo.callback(setattr, part, "__class__", kind)
+                part.__class__ = with_role(kind, role)
+
+    try:
+        with ExitStack() as trial:
+            give_roles([*_outermost(model, is_layer)], trial)
+            _, packed = _try(model)
+        give_roles(packed, undo)
+        found, packed = _try(model)
+    except Exception as error:
+        cause = f"its layers fail on a packed row ({error!r})"
+        raise ValueError(f"this {name} cannot skip its padding: {cause}. {_WAY_ON}") from error
+    if not packed:
+        raise ValueError(
+            f"no layer of this {name} can skip its padding. That takes layers which give "
+            f"transformers' usual mask to SDPA, with no hook or foreign module inside. {_WAY_ON}"
+        )
+    if len(found) != len(expected) or not all(map(_agree, found, expected)):
+        raise ValueError(
+            f"this {name} gives other results if it skips its padding, so some part of it reads "
+            f"the padding or counts slots. {_WAY_ON}"
+        )
+
+
+def _roles(model: Any, layers: list[nn.Module], is_model: type) -> dict[nn.Module, str]:
+    roles: dict[nn.Module, str] = {model: "model"} | dict.fromkeys(layers, "layer")
+    for part in model.modules():
+        inside = (_outermost(child, (is_model, *map(type, layers))) for child in part.children())
+        if isinstance(part, is_model) and any(each in layers for own in inside for each in own):
+            roles[part] = "stack"  # type: ignore[index]
+    if type(head := model.get_output_embeddings()) is nn.Linear:
+        roles[head] = "head"
+    return roles
+
+
+def _try(model: Any) -> tuple[list[Tensor], list[nn.Module]]:
+    """What the model gives for a few real tokens, and the layers that packed them."""
+    mask = torch.tensor([[*map(int, row)] for row in _MASK.split()], device=model.device)
+    ids = 3 + torch.arange(mask.numel(), device=mask.device).view_as(mask) * 5 % 7
+    causal = any(getattr(part, "is_causal", False) for part in model.modules())
+    half = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in model.parameters())
+    with (
+        on_trial(model.modules()),
+        torch.autocast(mask.device.type, enabled=False),
+        Widened(torch.float32) if half else nullcontext(),
+        serving(Request()) as request,
+    ):
+        out = model(input_ids=ids, attention_mask=mask, **{"use_cache": True} if causal else {})
+    leaves = [x for x in pytree.tree_leaves(out) if isinstance(x, Tensor) and x.is_floating_point()]
+    real = [x[mask.cpu() == 1] if x.ndim > 2 and x.shape[:2] == mask.shape else x for x in leaves]
+    return real, [layer for packing in request.packings for layer in packing.layers]
+
+
+def _agree(found: Tensor, expected: Tensor) -> bool:
+    tolerance = 1e-4 if found.is_cpu else 1e-2  # An accelerator may multiply more coarsely.
+    if found.shape != expected.shape:
+        return False
+    usable = expected.abs() < 1e4  # The others are banned logits.
+    return bool((found - expected)[usable].norm() <= tolerance * expected[usable].norm())

@@ -1,0 +1,40 @@
+"""A changed module's class: a subclass with the old one's name, whose `forward` plays a role.
+
+A `forward` set on the instance would lie outside checkpointing, and point at the original module
+in `DataParallel`'s replicas.
+"""
+
+import functools
+from typing import Any
+
+from torch import nn
+
+from maskedlayers.calling.forwards import parameters_of
+from maskedlayers.core.runtime.compiling import with_own_code
+from maskedlayers.skipping import roles
+
+
+def is_changed(module: nn.Module) -> bool:
+    return hasattr(type(module), "_skips_padding_as")
+
+
+@functools.cache
+def with_role(kind: Any, role: str) -> type[nn.Module]:
+    """The subclass of `kind` that plays the role of that name in `roles`."""
+    play, own, names = getattr(roles, role), kind.forward, parameters_of(kind.forward)
+
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return play(own, names, self, *args, **kwargs)
+
+    def reduce(self: nn.Module, _protocol: int) -> tuple:
+        return _blank, (kind, role), self.__getstate__()
+
+    # transformers looks a model up by the name and the module of its class, and saves that name.
+    body = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
+    body["forward"] = functools.wraps(own)(with_own_code(forward, kind.__name__))
+    return type(kind.__name__, (kind,), body | {"__reduce_ex__": reduce, "_skips_padding_as": role})
+
+
+def _blank(kind: type, role: str) -> nn.Module:
+    """Pickles name this function and the role, since the subclass has no name of its own."""
+    return object.__new__(with_role(kind, role))
