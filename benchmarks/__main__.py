@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from benchmarks import encoder, language, layers, machine, memory, pretrained
+from benchmarks import encoder, language, layers, machine, memory, pretrained, skipping
 
 BENCHMARKS = {
     "training": encoder.training,
@@ -20,6 +20,10 @@ BENCHMARKS = {
     "small": encoder.small,
     "compiled": encoder.compiled,
     "packed": encoder.packed,
+    "skipping": skipping.skewed,
+    "unskipped": skipping.others,
+    "dropout": skipping.dropout,
+    "blocks": layers.small_decoder,
     "gpt": language.training,
     "decoding": language.decoding,
     "distilgpt2": pretrained.generation,

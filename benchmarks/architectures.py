@@ -69,7 +69,8 @@ def build(model_type: str, head: str) -> nn.Module:
 def batches(head: str) -> Iterator[dict[str, Tensor]]:
     lengths = [TIME, 9, 41, 1]
     holes = torch.rand(len(lengths), TIME) < 0.5
-    for mask in (lengths_to_mask(lengths), lengths_to_mask(lengths, side="left"), holes):
+    sides = [lengths_to_mask(lengths, side=side) for side in ("right", "left")]
+    for mask in (*sides, holes, sides[1][2:3]):
         ids = torch.randint(3, 64, mask.shape).where(mask, PAD)
         batch = {"input_ids": ids, "attention_mask": mask.long()}
         scored = mask | (torch.rand(mask.shape) < 0.1)  # Some of the padding, too.
@@ -92,10 +93,10 @@ def results(model: nn.Module, batch: dict[str, Tensor]) -> list[Tensor]:
     return [shapes, *found, torch.cat([each.flatten() for each in gradients])]
 
 
-def verdict(model_type: str, head: str) -> str:
+def verdict(model_type: str, head: str, dtype: torch.dtype = torch.float32) -> str:
     torch.manual_seed(0)
     try:
-        model, inputs = build(model_type, head), list(batches(head))
+        model, inputs = build(model_type, head).to(dtype), list(batches(head))
         expected = [results(model, batch) for batch in inputs]
         model = copy.deepcopy(model)
     except Exception:
@@ -107,7 +108,9 @@ def verdict(model_type: str, head: str) -> str:
     for batch, wanted in zip(inputs, expected, strict=True):
         for one, other in zip(results(model, batch), wanted, strict=True):
             if not (one - other).nan_to_num().norm() <= 1e-3 * other.nan_to_num().norm():
-                return "differs"
+                # Rounding may have put a ReLU's input on the other side of zero.
+                exact = dtype != torch.float64 and verdict(model_type, head, torch.float64)
+                return "skips" if exact == "skips" else "differs"
     return "skips"
 
 

@@ -83,6 +83,7 @@ def usual_attention(pool: nn.Module, x: Tensor, mask: Tensor) -> Tensor:
 
 
 def pools() -> None:
+    compare("MaskedMeanPool", ml.MaskedMeanPool(), (4, 12, 32), {"usual": usual_mean}, same=True)
     for shape in SHAPES:
         attention = ml.MaskedAttentionPool(shape[2])
         for pool, peers in [
@@ -93,6 +94,34 @@ def pools() -> None:
             (attention, {"usual": partial(usual_attention, attention)}),
         ]:
             compare(type(pool).__name__, pool, shape, peers, same=True)
+
+
+class PlainBlock(nn.Module):
+    """A decoder block as nanoGPT writes it. It takes no mask."""
+
+    def __init__(self, dim: int, heads: int) -> None:
+        super().__init__()
+        self.heads, self.norms = heads, nn.ModuleList([nn.LayerNorm(dim), nn.LayerNorm(dim)])
+        self.qkv, self.out = nn.Linear(dim, 3 * dim), nn.Linear(dim, dim)
+        self.mlp = nn.Sequential(nn.Linear(dim, 4 * dim), nn.GELU(), nn.Linear(4 * dim, dim))
+
+    def forward(self, x: Tensor) -> Tensor:
+        qkv = self.qkv(self.norms[0](x)).chunk(3, dim=2)
+        q, k, v = (each.unflatten(2, (self.heads, -1)).transpose(1, 2) for each in qkv)
+        heads = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.out(heads.transpose(1, 2).flatten(2))
+        return x + self.mlp(self.norms[1](x))
+
+
+class Unmasked(nn.Sequential):
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        return super().forward(x)
+
+
+def small_decoder() -> None:
+    ours = ml.MaskedSequential(ml.DecoderBlock(64, 4), ml.DecoderBlock(64, 4))
+    plain = Unmasked(PlainBlock(64, 4), PlainBlock(64, 4))
+    compare("2 x DecoderBlock(64, 4)", ours, (8, 32, 64), {"nanoGPT's, unmasked": plain})
 
 
 def per_token() -> None:

@@ -1,5 +1,6 @@
 """Published models against the libraries that they come from."""
 
+import copy
 import random
 import re
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from benchmarks.harness import OURS, PLAIN_PRODUCT, Work, race, skewed_mask, with_plain_product
 from benchmarks.language import compare_generation, one_prompt
+from maskedlayers import skip_padding
 from maskedlayers.convert import from_transformers
 from maskedlayers.functional import masked_mean
 
@@ -36,6 +38,7 @@ def embedding() -> None:
 
     peer = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
     ours, tokenizer = from_transformers(peer[0].auto_model).eval(), peer.tokenizer
+    skipping = skip_padding(copy.deepcopy(peer))
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     file = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
@@ -63,6 +66,9 @@ def embedding() -> None:
         return {
             OURS: mine,
             PLAIN_PRODUCT: with_plain_product(mine),
+            f"{OURS}, skip_padding in encode": partial(
+                skipping.encode, sentences, batch_size=32, convert_to_tensor=True
+            ),
             "SentenceTransformer.encode, which sorts": partial(
                 peer.encode, sentences, batch_size=32, convert_to_tensor=True
             ),

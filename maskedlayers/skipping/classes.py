@@ -29,9 +29,16 @@ def with_role(kind: Any, role: str) -> type[nn.Module]:
     def reduce(self: nn.Module, _protocol: int) -> tuple:
         return _blank, (kind, role), self.__getstate__()
 
+    def loss_function(self: nn.Module) -> Any:
+        loss = kind.loss_function.fget(self)
+        is_plain = getattr(loss, "__name__", None) == "ForCausalLMLoss"
+        return functools.partial(roles.language_loss, loss) if is_plain else loss
+
     # transformers looks a model up by the name and the module of its class, and saves that name.
     body = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
     body["forward"] = functools.wraps(own)(with_own_code(forward, kind.__name__))
+    if isinstance(getattr(kind, "loss_function", None), property):
+        body["loss_function"] = kind.loss_function.getter(loss_function)
     return type(kind.__name__, (kind,), body | {"__reduce_ex__": reduce, "_skips_padding_as": role})
 
 

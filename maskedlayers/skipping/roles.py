@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskedlayers.core.faster import faster_forms, has_faster_product
@@ -35,6 +36,7 @@ class Request:
     """What a model was asked for, together with the models around it."""
 
     may_skip: bool = True
+    mask: Tensor | None = None
     marked: list[Tensor] = field(default_factory=list)
     packings: list[Packing] = field(default_factory=list)
     """Those of the stacks that have run for it."""
@@ -66,9 +68,8 @@ def stack(forward: Callable, names: Names, module: Any, /, *args: Any, **kwargs:
         return forward(module, *args, **kwargs)
     given = dict(zip(names, args, strict=False)) | kwargs
     with serving(_read_request(module, given)) as request:
-        mask: Any = given.get("attention_mask")
-        readable = isinstance(mask, Tensor) and mask.ndim == 2 and can_wait_for(mask)
-        if request.may_skip and readable and module.config._attn_implementation == "sdpa":
+        mask, uses_sdpa = request.mask, module.config._attn_implementation == "sdpa"
+        if mask is not None and uses_sdpa and can_wait_for(mask):
             # Labels for whole sequences mark no slot. If they happen to fit, a few more are kept.
             marked = [marks for marks in request.marked if marks.numel() == mask.numel()]
             kwargs[_KEYWORD] = packing = Packing(mask, marked)
@@ -104,6 +105,16 @@ def head(forward: Callable, names: Names, module: Any, /, x: Tensor) -> Tensor:
         return packing.layout.unpack(forward(module, packing.layout.pack(x)))
 
 
+def language_loss(own: Callable, logits: Tensor, labels: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """transformers' `own` next-token loss, without its softmax over the slots that were skipped."""
+    if (packing := _packing_behind(logits)) is not None:
+        if (shifted := kwargs.get("shift_labels")) is None:
+            shifted = F.pad(labels[..., 1:], (0, 1), value=kwargs.get("ignore_index", -100))
+        shifted = shifted.to(logits.device).reshape(logits.shape[:2])
+        logits, kwargs["shift_labels"] = packing.gather(logits), packing.gather(shifted)
+    return own(logits, labels, *args, **kwargs)
+
+
 def _packing_behind(x: Tensor) -> Packing | None:
     """That of the one stack which this thread's request has run, if it packed all of `x`."""
     request = _request.get() if is_eager() else None
@@ -123,7 +134,10 @@ def _read_request(module: Any, given: dict[str, Any]) -> Request:
     ids, pad = given.get("input_ids"), getattr(module.config, "pad_token_id", None)
     if hasattr(module, "score") and isinstance(ids, Tensor) and pad is not None:
         marked.append((ids != pad).flip(-1).cumsum(-1).flip(-1) * (ids != pad) == 1)
-    return Request(marked=outer.marked + marked)
+    mask = given.get("attention_mask")
+    if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):
+        mask = outer.mask  # A multimodal model builds its text model's 4-D masks itself.
+    return Request(mask=mask, marked=outer.marked + marked)
 
 
 def _needs_every_slot(config: Any, given: dict[str, Any]) -> bool:
