@@ -137,7 +137,8 @@ class MaskedLayer(nn.Module):
             cls._about_forward = cls._about_forward._replace(is_ours=False, packs=False)
 
     def __call__(self: _Returning[Result], *args: Any, **kwargs: Any) -> Result:
-        if (cache := rules.cache_among(args, kwargs)) is not None:
+        cache = rules.cache_among(args, kwargs) if kwargs or len(args) > 2 else None
+        if cache is not None:
             return as_step(cache.ledger, self, _call, args, kwargs)
         return _call(self, *args, **kwargs)
 
@@ -224,7 +225,8 @@ def _call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(f"cache must be a maskedlayers.KVCache, got {describe(kwargs['cache'])}")
     if len(args) > 2:  # That exporter passes even keyword-only arguments by position.
         refuse_old_exporter()
-    if layer._about_forward.is_ours and is_hooked(layer):
+    has_layout = isinstance(args[1] if len(args) > 1 else kwargs.get("mask"), Layout)
+    if has_layout and layer._about_forward.is_ours and is_hooked(layer):
         args = tuple(map(_for_hooks, args))
         kwargs = kwargs | ({"mask": _for_hooks(kwargs["mask"])} if "mask" in kwargs else {})
     return run(layer, *args, **kwargs)

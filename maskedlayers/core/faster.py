@@ -7,7 +7,7 @@ checkpoint inside would draw other numbers in its second pass.
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -36,18 +36,22 @@ _AMD_WITH_AVX512 = _AMD and torch.backends.cpu.get_cpu_capability() == "AVX512"
 def run_faster(module: nn.Module, x: Tensor) -> Tensor:
     """`module(x)`, in a faster form if it is a linear layer, a GELU, a dropout or such a series."""
     kind, sizes = type(module), module.__dict__
-    if kind is nn.Dropout and is_idle(module):
+    if "in_features" in sizes:
+        shape = sizes.get("out_features", 0), sizes["in_features"]
+        if kind is nn.Linear and _compiles_faster(x, *shape) and not is_altered(module):
+            return _product_in_a_graph(x, module.weight, module.bias)
+        swaps = _product_form(x, *shape) is not None
+    elif kind is nn.Dropout and is_idle(module):
         return x
-    if kind is nn.Dropout and has_faster_dropout(x) and not is_altered(module):
+    elif kind is nn.Dropout and has_faster_dropout(x) and not is_altered(module):
         return dropout(x, sizes["p"])
-    if isinstance(module, nn.Sequential) and kind is nn.Sequential and not is_altered(module):
-        for part in module:
+    elif kind is nn.Sequential and not is_altered(module):
+        for part in cast(nn.Sequential, module):
             x = run_faster(part, x)
         return x
-    shape = sizes.get("out_features", 0), sizes.get("in_features", 0)
-    if kind is nn.Linear and _compiles_faster(x, *shape) and not is_altered(module):
-        return _product_in_a_graph(x, module.weight, module.bias)
-    if not (_is_large_gelu(x) if kind is nn.GELU else _product_form(x, *shape)):
+    else:
+        swaps = kind is nn.GELU and _is_large_gelu(x)
+    if not swaps:
         return module(x)
     with faster_forms():
         return module(x)

@@ -30,9 +30,10 @@ def _of_any_rank(reduce: Reduce) -> Reduce:
     """Extend a function of (batch, time, dim) to other ranks, and give it the dtype of `x`."""
 
     def extended(x: Tensor, mask: Mask = None) -> Tensor:
+        if isinstance(x, Tensor) and x.ndim == 3 and x.is_floating_point():
+            out = reduce(x, mask)
+            return out if out.dtype == x.dtype else out.to(x.dtype)
         x, mask, rows = in_two_axes(x, mask)
-        if x.ndim == 3:
-            return rows(reduce(x, mask).to(x.dtype))
         out = reduce(_one_feature_axis(x), mask).to(x.dtype)
         return rows(out.reshape(out.shape[0], *x.shape[2:]))
 
@@ -48,7 +49,7 @@ def masked_sum(x: Tensor, mask: Mask = None) -> Tensor:
     """
     if (real := mask_in_place(mask, x)) is None:
         return reductions.total(x, as_layout(mask, x))
-    return torch.where(real[..., None], widen(x), 0).sum(1)
+    return torch.where(real.unsqueeze(2), widen(x), 0).sum(1)
 
 
 @_of_any_rank
@@ -60,7 +61,7 @@ def masked_mean(x: Tensor, mask: Mask = None) -> Tensor:
     """
     if (real := mask_in_place(mask, x)) is None:
         return reductions.mean(x, as_layout(mask, x))
-    real = real[..., None]
+    real = real.unsqueeze(2)
     return torch.where(real, widen(x), 0).sum(1) / real.sum(1).clamp(min=1)
 
 
@@ -73,7 +74,7 @@ def masked_max(x: Tensor, mask: Mask = None) -> Tensor:
     """
     if (real := mask_in_place(mask, x)) is None:
         return reductions.maximum(x, as_layout(mask, x))
-    real = real[..., None]
+    real = real.unsqueeze(2)
     return torch.where(real.any(1), amax(torch.where(real, x, -torch.inf)), 0)
 
 
@@ -115,7 +116,7 @@ def masked_moments(x: Tensor, mask: Mask = None) -> tuple[Tensor, Tensor]:
         layout = as_layout(mask, x)
         rough, _, rest, variance = layout.sequences.moments(layout.gather(flat))
     else:  # As in `Sequences.moments`, the mean is taken twice.
-        real = real[..., None]
+        real = real.unsqueeze(2)
         count = real.sum(1).clamp(min=1)
         rough = torch.where(real, flat.detach(), 0).sum(1) / count
         centred = torch.where(real, flat - rough[:, None], 0)

@@ -84,11 +84,16 @@ class Attention(MaskedLayer):
                 self._observer(attention_weights(qkv[0], qkv[1], queries, keys, scoring))
         return attend(*qkv, queries.sequences, keys.sequences, scoring)
 
-    def _scoring(self) -> Scoring:
+    def _scoring(self, **more: Any) -> Scoring:
         window = self.window and min(self.window, 2**60)  # It is compared with int64 positions.
         dropout = self.dropout if self.training else 0.0
         return Scoring(
-            self.num_heads, window=window, scale=self._scale, bias=self.score_bias, dropout=dropout
+            self.num_heads,
+            window=window,
+            scale=self._scale,
+            bias=self.score_bias,
+            dropout=dropout,
+            **more,
         )
 
     def extra_repr(self) -> str:
@@ -151,7 +156,7 @@ class SelfAttention(Attention):
 
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
         layout = checked_layout(x, mask, self.dim)
-        q, k, v = self.project(layout.pack(x), self._positions(layout))
+        q, k, v = self._project(x, layout)
         heads = self._attend((q, k, v), layout, layout, self._scoring())
         return layout.unpack(self._merge(heads))
 
@@ -171,15 +176,23 @@ class SelfAttention(Attention):
     def attention_weights(self, x: Tensor, mask: Mask = None) -> Tensor:
         """(batch, heads, queries, keys), before dropout; zero for blocked pairs and padding."""
         layout = checked_layout(x, mask, self.dim)
-        q, k, _ = self.project(layout.pack(x), self._positions(layout))
+        q, k, _ = self._project(x, layout)
         return attention_weights(q, k, layout, layout, self._scoring())
 
-    def _positions(self, layout: Layout, cache: KVCache | None = None) -> Tensor:
-        """A copy for `project`, which may edit it."""
-        if cache is not None:
-            return cache.ledger.positions(self, layout).clone()
-        refuse_in_a_step(self)
-        return layout.sequences.positions.clone()
+    def _project(
+        self, x: Tensor, layout: Layout, cache: KVCache | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """`project`, on the real tokens and on their positions after any past."""
+        if cache is None:
+            refuse_in_a_step(self)
+        overridden = type(self).project is not _PLAIN_PROJECT or "project" in self.__dict__
+        if self.rotary is None and not overridden:  # Nothing would read the positions.
+            return self.project(layout.pack(x), None)  # type: ignore[arg-type]
+        own = layout.sequences.positions if cache is None else cache.ledger.positions(self, layout)
+        return self.project(layout.pack(x), own.clone())
+
+
+_PLAIN_PROJECT = SelfAttention.project
 
 
 class CausalSelfAttention(SelfAttention):
@@ -246,7 +259,7 @@ class CausalSelfAttention(SelfAttention):
 
     def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
         layout = checked_layout(x, mask, self.dim)
-        q, k, v = self.project(layout.pack(x), self._positions(layout, cache))
+        q, k, v = self._project(x, layout, cache)
         heads = self._attend_causally(q, k, v, layout, cache)
         return layout.unpack(self._merge(heads))
 
@@ -260,8 +273,8 @@ class CausalSelfAttention(SelfAttention):
                 return attend_with_past(q, layout.sequences, keys, past.lengths, self._scoring())
         return self._attend((q, k, v), layout, layout, self._scoring())
 
-    def _scoring(self) -> Scoring:
-        return super()._scoring()._replace(causal=True, causal_mask=self._intact_mask)
+    def _scoring(self, **more: Any) -> Scoring:
+        return super()._scoring(causal=True, causal_mask=self._intact_mask)
 
     def _intact_mask(self, device: torch.device) -> Tensor:
         """The buffer, if it is still as we built it, and otherwise a new one."""

@@ -95,7 +95,7 @@ class CrossAttention(Attention):
         if past is None:  # A bias asks where the queries stand in their sequences.
             refuse_in_a_step(self)
         lengths = queries.device_lengths if past is None else queries.put(queries.added_to(past))
-        return self._scoring()._replace(last_query=last_position(lengths))
+        return self._scoring(last_query=last_position(lengths))
 
     def _checked(self, x: Tensor, context: Tensor | None) -> Tensor:
         check_features(x, self.dim)

@@ -1,6 +1,7 @@
 """Attention on ragged sequences: they are cut into a few rectangles, with one call for each."""
 
-from itertools import groupby
+from collections.abc import Iterable
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,6 @@ from torch import Tensor
 from maskedlayers.core.attention import kernel
 from maskedlayers.core.attention.scoring import Grid, Scoring
 from maskedlayers.core.attention.sdpa import safe_width
-from maskedlayers.core.batch.ragged import count_from
 from maskedlayers.core.batch.sequences import Sequences, equal_groups
 from maskedlayers.core.runtime.devices import recurring
 
@@ -99,13 +99,22 @@ def _width(lengths: list[int], on_cpu: bool) -> int:
 
 def _indices(lengths: list[int], order: list[int], widths: list[int]) -> tuple[Tensor, Tensor]:
     """The token for each slot of the buckets, and the slot for each token."""
-    length, row, width = (torch.tensor(each, device="cpu") for each in (lengths, order, widths))
-    first_token, first_slot = length.cumsum(0) - length, width.cumsum(0) - width
+    tokens = [0, *accumulate(lengths)]
+    slots = dict(zip(order, [0, *accumulate(widths)], strict=False))
+    into = _runs((tokens[i], lengths[i], width) for i, width in zip(order, widths, strict=True))
+    return into, _runs((slots.get(i, 0), length, length) for i, length in enumerate(lengths))
 
-    last = (first_token + length - 1)[row].repeat_interleave(width, output_size=sum(widths))
-    into = count_from(first_token[row], width, sum(widths)).minimum(last)
-    slot_of_row = torch.zeros_like(length).scatter_(0, row, first_slot)
-    return into, count_from(slot_of_row, length, sum(lengths))
+
+def _runs(runs: Iterable[tuple[int, int, int]]) -> Tensor:
+    """For each (first, length, width): consecutive numbers, then the last to fill the width."""
+    steps, counts, last = [], [], 0
+    for first, length, width in runs:
+        if length:
+            steps += [first - last, 1, 0]
+            counts += [1, length - 1, width - length]
+            last = first + length - 1
+    step, count = torch.tensor([steps, counts], dtype=torch.long, device="cpu")
+    return step.repeat_interleave(count).cumsum(0)
 
 
 def _cheapest_groups(
@@ -117,6 +126,11 @@ def _cheapest_groups(
 
     def work(queries: int, keys: int) -> int:
         return dim * (queries * min(keys, reach) + move * (queries + keys))
+
+    # Planning takes the time of a few calls, so a batch that is done by then is left in one piece.
+    whole = len(sizes) * work(max(queries.tolist()), max(keys.tolist()))
+    if queries.device.type == "cpu" and whole <= 4 * call and all(map(all, sizes)):
+        return [list(range(len(sizes)))]
 
     # From the longest down, equal sequences join the last group while that adds little padding.
     groups: list[list[int]] = []

@@ -18,7 +18,7 @@ from maskedlayers.core.runtime.internals import assume_equal
 from maskedlayers.core.runtime.modes import can_skip, is_readable
 
 # From this many elements on, a CPU gathers the real tokens faster than it clears the padding.
-_LARGE = 50_000
+_LARGE = 200_000
 # From this many rows on, lengths of 1, 2, 3 and so on are less likely than a causal mask.
 _STAIRCASE = 16
 
@@ -34,12 +34,12 @@ def as_layout(mask: Mask, x: Tensor, *, name: str = "mask") -> Layout:
     tensor([2])
     """
     check_batch(x)
-    refuse_old_exporter()
     if isinstance(mask, Layout):
         if mask.outer is not None:
             assume_equal(x.shape[1], mask.shape[1])
         check_fit(mask.shape, mask.sequences.device, x, name)
         return mask
+    refuse_old_exporter()
     if mask is None:
         return in_rows(Sequences(x.shape[0], x.shape[1], x.device))
     check_fit(check_tensor(mask, name).shape, mask.device, x, name)
@@ -70,11 +70,14 @@ def mask_in_place(mask: Mask, x: Tensor, *, may_skip: bool = True) -> Tensor | N
     None if a `Layout` must do the work instead: there is no padding, there are documents, or the
     code `may_skip` and the batch is large enough for that to pay.
     """
-    if mask is None or (may_skip and is_readable(x) and x.numel() >= _LARGE):
+    readable = is_readable(mask if isinstance(mask, Tensor) else x)
+    if mask is None or (may_skip and readable and x.numel() >= _LARGE):
         return None
     if isinstance(mask, Layout):
         return None if mask.index is None or mask.has_documents else as_layout(mask, x).real
-    _refuse_causal(real := check_mask(mask, x), mask, "mask")
+    real = check_mask(mask, x)
+    if readable:
+        _refuse_causal(real, mask, "mask")
     return real.clone() if x.requires_grad else real  # The caller may edit it before backward.
 
 
@@ -85,14 +88,14 @@ def _read(mask: Tensor, name: str, wait: bool, refuse_causal: bool = False) -> L
     if not ((wait or mask.is_cpu) and can_skip(mask)):
         return from_mask(check_mask(mask, name=name).clone(), skip=False)
     host = check_mask(mask.to("cpu", copy=True), name=name)  # The caller may fill it again.
-    if refuse_causal:
+    if refuse_causal and is_readable(host):
         _refuse_causal(host, mask, name)
     layout = from_mask(host, skip=True)
     return layout if mask.is_cpu else layout.to(mask.device)
 
 
 def _refuse_causal(values: Tensor, given: Tensor, name: str) -> None:
-    if is_readable(values) and values.shape[0] == values.shape[1] >= _STAIRCASE:
+    if values.shape[0] == values.shape[1] >= _STAIRCASE:
         triangle = torch.ones_like(values).tril()  # In torch's layers, True is the other triangle.
         if (values.equal(triangle) or values.equal(~triangle)) and not handouts.is_ours(given):
             raise ValueError(

@@ -41,11 +41,11 @@ def has_graph_task() -> bool:
 
 def hooks_of(module: nn.Module) -> list[Callable]:
     """The module's own hooks, forward and backward. torch has no call that lists them."""
-    forward = module._forward_pre_hooks, module._forward_hooks
-    backward = module._backward_pre_hooks, module._backward_hooks
-    if not (any(forward) or any(backward)):
-        return []
-    return [hook for hooks in (*forward, *backward) for hook in hooks.values()]
+    before, after = module._forward_pre_hooks, module._forward_hooks
+    if not (before or after or module._backward_pre_hooks or module._backward_hooks):
+        return []  # As nearly always, and each call of a stack asks this of every part.
+    every = before, after, module._backward_pre_hooks, module._backward_hooks
+    return [hook for hooks in every for hook in hooks.values()]
 
 
 def is_compiled_in_place(module: nn.Module) -> bool:

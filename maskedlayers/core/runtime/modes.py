@@ -60,7 +60,7 @@ def has_values(x: Tensor) -> bool:
 
 def is_readable(x: Tensor) -> bool:
     """Whether Python can read `x` without waiting for a device."""
-    return x.is_cpu and has_values(x)
+    return x.is_cpu and type(x) is Tensor and is_eager()
 
 
 def can_wait_for(x: Tensor) -> bool:
