@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from maskedlayers.core.batch import handouts, reductions
@@ -87,8 +88,8 @@ def masked_first(x: Tensor, mask: Mask = None) -> Tensor:
     """
     if (real := mask_in_place(mask, x, may_skip=False)) is None:
         return reductions.end(x, as_layout(mask, x), last=False)
-    seen = real.long().cumsum(1)
-    return reductions.token_at(x, (seen == 0).sum(1), real.any(1))
+    has_one, first = F.pad(real.byte(), (0, 1)).max(1)  # A maximum needs at least one slot.
+    return reductions.token_at(x, first, has_one.bool())
 
 
 @_of_any_rank
@@ -100,8 +101,8 @@ def masked_last(x: Tensor, mask: Mask = None) -> Tensor:
     """
     if (real := mask_in_place(mask, x, may_skip=False)) is None:
         return reductions.end(x, as_layout(mask, x), last=True)
-    seen = real.long().cumsum(1)
-    return reductions.token_at(x, (seen < seen[:, -1:]).sum(1), real.any(1))
+    has_one, from_the_end = F.pad(real.byte().flip(1), (0, 1)).max(1)
+    return reductions.token_at(x, x.shape[1] - 1 - from_the_end, has_one.bool())
 
 
 def masked_moments(x: Tensor, mask: Mask = None) -> tuple[Tensor, Tensor]:

@@ -84,6 +84,8 @@ class SinusoidalPositions(MaskedLayer):
         positions, width = _advance(self, layout, cache), layout.sequences.width
         if cache is None and has_values(x):
             table = _wave_table(1 << width.bit_length(), self.dim, x.dtype, x.device)
+            if not x.requires_grad and layout.is_right_padded():  # Then positions are slots.
+                return layout.cleared(x + table[:width])
             waves = table.index_select(0, positions)
         else:
             waves = _waves(positions, self.dim, x.dtype)

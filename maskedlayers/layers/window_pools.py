@@ -1,10 +1,12 @@
 """Pools over a sliding window, which shorten each sequence. Channels are last."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maskedlayers.core.batch.layout import Mask
+from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.reading import checked_layout
 from maskedlayers.core.batch.sequences import widen
 from maskedlayers.core.checks import check_sizes
@@ -14,7 +16,8 @@ Size = int | tuple[int]
 
 
 class WindowPool(SlidingWindow):
-    _may_read_padding = True
+    _pool: Any
+    _fill = 0.0
 
     def __init__(
         self, kernel_size: Size, stride: Size | None, padding: Size, dilation: Size, ceil_mode: bool
@@ -31,6 +34,18 @@ class WindowPool(SlidingWindow):
         # With ceil_mode, a last window may hang over the end, if it starts before the padding.
         self._set_window(reach, step, side, min(side + step - 1, reach) if ceil_mode else side)
 
+    def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
+        self._refuse_in_a_step()
+        layout = checked_layout(x, mask)
+        if self._sides == (0, 0) and layout.is_right_padded() and x.shape[1] > self._reach:
+            # No real window touches the padding, and pooling that costs less than cutting it out.
+            return SlidingWindow._output_layout(self, layout).cleared(self._pool(x.mT).mT)
+        tokens, after = self._slide(self._pool, x, layout, self._fill)
+        return after.unpack(self._corrected(tokens, layout, after))
+
+    def _corrected(self, tokens: Tensor, before: Layout, after: Layout) -> Tensor:
+        return tokens
+
     def extra_repr(self) -> str:
         return f"kernel_size={self.kernel_size}, stride={self.stride[0]}, padding={self.padding}"
 
@@ -45,6 +60,8 @@ class MaskedMaxPool1d(WindowPool):
     tensor([3., 2.])
     """
 
+    _fill = -torch.inf
+
     def __init__(
         self,
         kernel_size: Size,
@@ -57,10 +74,6 @@ class MaskedMaxPool1d(WindowPool):
         if return_indices:
             raise ValueError("return_indices=True is not supported: a layer returns one tensor")
         super().__init__(kernel_size, stride, padding, dilation, ceil_mode)
-
-    def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
-        tokens, after = self._slide(self._pool, x, checked_layout(x, mask), fill=-torch.inf)
-        return after.unpack(tokens)
 
     def _pool(self, x: Tensor) -> Tensor:
         size, stride, gap = (1, self.kernel_size), (1, self.stride[0]), (1, self.dilation)
@@ -88,16 +101,14 @@ class MaskedAvgPool1d(WindowPool):
         super().__init__(kernel_size, stride, padding, 1, ceil_mode)
         self.count_include_pad = count_include_pad
 
-    def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
-        layout = checked_layout(x, mask)
-        tokens, after = self._slide(self._pool, x, layout)
+    def _corrected(self, tokens: Tensor, before: Layout, after: Layout) -> Tensor:
         counted = self.padding if self.count_include_pad else 0
         if self._sides != (counted, counted):  # Some windows reach past what counts.
             start = after.sequences.positions * self.stride[0] - self.padding
-            limit = after.sequences.repeat(layout.sequences.device_lengths) + counted
+            limit = after.sequences.repeat(before.sequences.device_lengths) + counted
             count = (start + self.kernel_size).minimum(limit) - start.clamp(min=-counted)
             tokens = (widen(tokens) * self.kernel_size / count.clamp(min=1)[:, None]).to(tokens)
-        return after.unpack(tokens)
+        return tokens
 
     def _pool(self, x: Tensor) -> Tensor:
         return F.avg_pool2d(as_image(x), (1, self.kernel_size), (1, self.stride[0])).squeeze(2)

@@ -19,8 +19,6 @@ class SlidingWindow(MaskedLayer):
     """A window that spans `_reach + 1` tokens, over a sequence padded by `_sides`."""
 
     stride: tuple[int, ...]
-    _may_read_padding = False
-    """True for a pool, which has no weights to spoil, and costs less than cutting tokens out."""
 
     def _set_window(self, reach: int, stride: int, left: int, right: int) -> None:
         self._reach, self._sides = reach, (left, right)
@@ -40,15 +38,15 @@ class SlidingWindow(MaskedLayer):
         lengths = ((sequences.lengths + slack).clamp(min=0) + stride - 1) // stride
         return layout.resized(lengths * (sequences.lengths > 0), width)
 
+    def _refuse_in_a_step(self) -> None:
+        if self._reach > 0 or not self._keeps_length:
+            refuse_in_a_step(self)
+
     def _slide(
         self, window: Callable[[Tensor], Tensor], x: Tensor, layout: Layout, fill: float = 0
     ) -> tuple[Tensor, Layout]:
         """The output's tokens and layout. `window` takes (rows, channels, time), unpadded."""
-        if self._reach > 0 or not self._keeps_length:
-            refuse_in_a_step(self)
         before, after = layout.sequences, SlidingWindow._output_layout(self, layout)
-        if self._may_read_padding and self._ends_before_padding(layout):
-            return after.pack(window(x.mT).mT), after
         if before.is_worth_cutting(x):
             return self._slide_along_a_line(window, split(x, layout), after.sequences, fill), after
         left, right = self._sides
@@ -59,10 +57,6 @@ class SlidingWindow(MaskedLayer):
         rows = torch.cat([sides[0], rows, sides[1]], dim=1)
         out = window(rows.mT).mT[:, : after.sequences.width]
         return after.sequences.from_rows(out), after
-
-    def _ends_before_padding(self, layout: Layout) -> bool:
-        """Whether no real window touches the padding, or anything outside the batch."""
-        return self._sides == (0, 0) and layout.is_right_padded() and layout.shape[1] > self._reach
 
     def _slide_along_a_line(
         self,

@@ -181,6 +181,13 @@ class Layout:
             return False
         return torch.equal(self.real, self.sequences.mask)
 
+    def cleared(self, x: Tensor) -> Tensor:
+        """`unpack(pack(x))` in fewer passes, if the mask is readable and `x` is ours to edit."""
+        if x.requires_grad:  # Autograd would copy what is edited.
+            return self.unpack(self.gather(x))
+        padding = (~self.real).flatten().nonzero()[:, 0]
+        return flatten(x).index_fill_(0, padding, 0).view(x.shape)
+
     def packed(self) -> "Layout":
         """The layout inside a stack: one row of real tokens, for which `pack` is a view."""
         if self.index is None:
