@@ -13,6 +13,7 @@ from maskedlayers.core.batch.layout import Layout, Mask, repack
 from maskedlayers.core.batch.reading import as_layout
 from maskedlayers.core.batch.static import with_stand_ins
 from maskedlayers.core.cache.kv_cache import KVCache
+from maskedlayers.core.cache.steps import refuse_cache
 from maskedlayers.core.checks import check_features, check_values
 from maskedlayers.core.faster import is_idle, run_faster
 from maskedlayers.core.runtime.hooks import is_hooked, is_watched
@@ -24,6 +25,10 @@ from maskedlayers.core.runtime.internals import (
 from maskedlayers.core.runtime.modes import is_eager
 
 _KEEP_THE_SHAPE = "Keep the width and the length: use stride 1 and 'same' or 'causal' padding."
+_TAKE_A_CACHE = (
+    "Run whole sequences without one. A layer of your own needs a `cache=None` parameter, and must "
+    "keep what it needs of the past with cache.remember."
+)
 
 
 class Call:
@@ -98,7 +103,8 @@ class Call:
         if given is layout and not packs:
             x = x.clone()  # A user's code may work in place, and with padding it gets a copy too.
         if self.cache is not None:
-            _check_takes_cache(layer)
+            if not layer.takes_cache:
+                refuse_cache(type(layer).__name__, _TAKE_A_CACHE)
             keywords["cache"], self.cache.ledger.resized = self.cache, None
         compiled = inside_compile(part) is not None and is_eager()
         run = with_more_graphs(part.__call__) if compiled else part
@@ -199,15 +205,6 @@ def _may_see_packed_row(part: nn.Module, layer: MaskedLayer, layout: Layout) -> 
             return False
     # Compiled code that changes the length may pack its output in another way than we would.
     return layer.output_mask(layout) is layout
-
-
-def _check_takes_cache(layer: MaskedLayer) -> None:
-    if not layer.takes_cache:
-        raise TypeError(
-            f"{type(layer).__name__} takes no cache: fed in chunks, it would give a wrong answer. "
-            "Run whole sequences without one. A layer of your own needs a `cache=None` parameter, "
-            "and must keep what it needs of the past with cache.remember."
-        )
 
 
 def _run_per_token(module: nn.Module, x: Tensor, layout: Layout) -> Tensor:

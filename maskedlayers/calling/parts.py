@@ -6,6 +6,7 @@ from torch import nn
 
 from maskedlayers.calling.base import MaskedLayer
 from maskedlayers.calling.forwards import INVERTED_NAMES, mask_keyword
+from maskedlayers.core.checks import refuse_frequency_scaling
 from maskedlayers.core.runtime.hooks import kind_of
 from maskedlayers.core.runtime.internals import COMPILER, BatchNorm
 
@@ -108,11 +109,7 @@ def refuse_mixing(module: nn.Module) -> None:
                 f"the {name} in here would run without its mask. Stack it with MaskedSequential, "
                 "or pass the mask on from a MaskedLayer of your own."
             )
-        if getattr(part, "scale_grad_by_freq", False):
-            raise TypeError(
-                f"with scale_grad_by_freq=True, an {name}'s gradient depends on the other "
-                "sequences and on the padding. Turn it off."
-            )
+        refuse_frequency_scaling(part)
         for kind, twin in _TWINS:
             if isinstance(part, kind):
                 raise TypeError(

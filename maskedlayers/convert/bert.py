@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from maskedlayers import MaskedLayer, MaskedSequential, TokenEmbedding, as_layout
 from maskedlayers.core.batch.layout import Layout, Mask
-from maskedlayers.core.checks import check_ids, describe
+from maskedlayers.core.checks import check_ids, check_pair, check_tokens
 from maskedlayers.models import SequenceEncoder
 
 
@@ -35,23 +35,12 @@ class TypedEmbedding(TokenEmbedding):
             return words
         if token_types is None:
             token_types = torch.zeros_like(tokens)
-        _check_types(token_types, tokens)
+        if getattr(token_types, "dtype", None) != torch.bool:
+            check_tokens(token_types, "token_types")
+        check_pair("token_types", token_types, "tokens", tokens, "Pad and move both alike.")
         fix = "These are token_types: pass the tokenizer's token_type_ids."
         ids = check_ids(layout.pack(token_types.long()), len(self.types), fix)
         return words + layout.unpack(F.embedding(ids, self.types))
-
-
-def _check_types(token_types: Tensor, tokens: Tensor) -> None:
-    if not isinstance(token_types, Tensor) or token_types.is_floating_point():
-        raise TypeError(
-            f"token_types must be an integer tensor, got {describe(token_types)}. "
-            "Batch lists of them with pad_batch, as you do the tokens."
-        )
-    if token_types.shape != tokens.shape or token_types.device != tokens.device:
-        raise ValueError(
-            f"token_types {tuple(token_types.shape)} on {token_types.device} do not match tokens "
-            f"{tuple(tokens.shape)} on {tokens.device}. Pad and move both in the same way."
-        )
 
 
 class Bert(SequenceEncoder):

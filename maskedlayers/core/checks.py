@@ -1,6 +1,6 @@
 """Refusing bad input, in eager mode and under torch's tracers alike."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -28,13 +28,14 @@ def check_batch(x: Tensor, name: str = "the input") -> None:
     """Refuse anything but an ordinary tensor of shape (batch, time, ...)."""
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, got {describe(x)}. Batch it with pad_batch.")
+    if x.is_nested or x.ndim < 2:
+        _refuse_shape(x, name, "(batch, time, ...)", "Use x[None] for a single sequence.")
+
+
+def _refuse_shape(x: Tensor, name: str, axes: str, fix: str) -> NoReturn:
     if x.is_nested:
         raise TypeError(f"{name} is a nested tensor. Use `x, mask = pad_batch(x.unbind())`.")
-    if x.ndim < 2:
-        raise ValueError(
-            f"{name} must be (batch, time, ...), got shape {tuple(x.shape)}. "
-            "Use x[None] for a single sequence."
-        )
+    raise ValueError(f"{name} must be {axes}, got shape {tuple(x.shape)}. {fix}")
 
 
 def check_features(x: Tensor, dim: int | None = None, name: str = "x") -> None:
@@ -44,18 +45,12 @@ def check_features(x: Tensor, dim: int | None = None, name: str = "x") -> None:
             f"{name} must be a floating-point tensor (batch, time, dim), got {describe(x)}. "
             "Batch a list with pad_batch, and send token ids through a TokenEmbedding first."
         )
-    if x.is_nested:
-        check_batch(x, name)
-    if x.ndim != 3:
-        raise ValueError(
-            f"{name} must be (batch, time, dim), got shape {tuple(x.shape)}. "
-            f"Use {name}[None] for a single sequence, or {name}[..., None] for a single feature."
-        )
+    if x.is_nested or x.ndim != 3:
+        fix = f"Use {name}[None] for a single sequence, or {name}[..., None] for a single feature."
+        _refuse_shape(x, name, "(batch, time, dim)", fix)
     if dim is not None and x.shape[-1] != dim:
-        raise ValueError(
-            f"{name} must be (batch, time, {dim}), got shape {tuple(x.shape)}. "
-            f"Put the features last, or build the layer for a width of {x.shape[-1]}."
-        )
+        fix = f"Put the features last, or build the layer for a width of {x.shape[-1]}."
+        _refuse_shape(x, name, f"(batch, time, {dim})", fix)
 
 
 def check_tokens(tokens: Tensor, name: str = "tokens") -> None:
@@ -65,13 +60,8 @@ def check_tokens(tokens: Tensor, name: str = "tokens") -> None:
             f"{name} must be an integer tensor of ids, got {describe(tokens)}. "
             "Batch lists of ids with pad_batch; give torchinfo dtypes=[torch.long]."
         )
-    if tokens.is_nested:
-        check_batch(tokens, name)
-    if tokens.ndim != 2:
-        raise ValueError(
-            f"{name} must be (batch, time), got shape {tuple(tokens.shape)}. "
-            f"Use {name}[None] for a single sequence."
-        )
+    if tokens.is_nested or tokens.ndim != 2:
+        _refuse_shape(tokens, name, "(batch, time)", f"Use {name}[None] for a single sequence.")
 
 
 def check_tensor(mask: Any, name: str) -> Tensor:
@@ -101,10 +91,7 @@ def check_mask(mask: Any, x: Tensor | None = None, name: str = "mask") -> Tensor
         check_fit(mask.shape, mask.device, x, name)
     mask = as_bool(mask, name)
     if mask.ndim != 2:
-        raise ValueError(
-            f"{name} must be (batch, time), got shape {tuple(mask.shape)}. "
-            f"Use {name}[None] for a single sequence."
-        )
+        _refuse_shape(mask, name, "(batch, time)", f"Use {name}[None] for a single sequence.")
     return mask
 
 
@@ -136,6 +123,15 @@ def check_fit(shape: tuple[int, ...], device: torch.device, x: Tensor, name: str
         )
 
 
+def check_pair(name: str, x: Tensor, other: str, y: Tensor, fix: str) -> None:
+    """Refuse two inputs that differ in batch, time or device."""
+    if x.shape[:2] != y.shape[:2] or x.device != y.device:
+        raise ValueError(
+            f"{name} {tuple(x.shape)} on {x.device} do not match {other} {tuple(y.shape)} on "
+            f"{y.device}. {fix}"
+        )
+
+
 def check_ids(ids: Tensor, vocab_size: int, fix: str) -> Tensor:
     """`ids` as int64, such that one outside the vocabulary cannot go unnoticed."""
     ids = ids.long()
@@ -146,6 +142,11 @@ def check_ids(ids: Tensor, vocab_size: int, fix: str) -> Tensor:
     if is_readable(ids) and torch.equal(ids, ids.clamp(0, vocab_size - 1)):
         return ids
     return check_values(ids, (ids >= 0) & (ids < vocab_size), message)
+
+
+def refuse_frequency_scaling(part: object) -> None:
+    if getattr(part, "scale_grad_by_freq", False):
+        raise TypeError("scale_grad_by_freq=True mixes the sequences' gradients. Turn it off.")
 
 
 def refuse_old_exporter() -> None:
@@ -183,9 +184,7 @@ def _checked(values: Tensor, valid: Tensor, message: str) -> Tensor:
     return values.clone()
 
 
-@_checked.register_fake
-def _(values: Tensor, valid: Tensor, message: str) -> Tensor:
-    return torch.empty_like(values)
+_checked.register_fake(lambda values, valid, message: torch.empty_like(values))
 
 
 @_checked.register_vmap

@@ -6,7 +6,7 @@ checkpoint inside would draw other numbers in its second pass.
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 import torch
@@ -51,9 +51,7 @@ def run_faster(module: nn.Module, x: Tensor) -> Tensor:
         return x
     else:
         swaps = kind is nn.GELU and _is_large_gelu(x)
-    if not swaps:
-        return module(x)
-    with faster_forms():
+    with faster_forms(swaps):
         return module(x)
 
 
@@ -66,9 +64,7 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     """`F.linear`, for a weight that has no module."""
     if _compiles_faster(x, *weight.shape):
         return _product_in_a_graph(x, weight, None)
-    if _product_form(x, *weight.shape) is None:
-        return F.linear(x, weight)
-    with faster_forms():
+    with faster_forms(_product_form(x, *weight.shape) is not None):
         return F.linear(x, weight)
 
 
@@ -91,9 +87,9 @@ def has_faster_product(x: Tensor) -> bool:
     return _AMD_WITH_AVX512 and _is_plain_float32(x)
 
 
-def faster_forms() -> AbstractContextManager[None]:
-    """Swaps the product and GELU within a `with` block, which must hold no checkpoint."""
-    return beneath_other_modes(_FasterForms())
+def faster_forms(pays: bool) -> AbstractContextManager[None]:
+    """If that `pays`, the product and GELU are swapped in this block. It may hold no checkpoint."""
+    return beneath_other_modes(_FasterForms()) if pays else nullcontext()
 
 
 def recurring_tokens(count: int) -> int:
@@ -117,7 +113,7 @@ class _FasterForms(TorchFunctionMode):
 
 
 def _gelu(x: Tensor) -> Tensor:
-    return _on_recurring_rows(_TORCHS_GELU, x)
+    return _TORCHS_GELU(_with_spare_rows(x))[: len(x)]
 
 
 def _is_large_gelu(x: Tensor) -> bool:
@@ -142,30 +138,19 @@ def _is_plain_float32(x: Tensor) -> bool:
     return bool(torch.backends.mkldnn.enabled) and not torch.is_autocast_enabled("cpu")
 
 
-def _on_recurring_rows(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    rows = _with_spare_rows(x)
-    return function(x) if rows is x else function(rows)[: len(x)]
-
-
 def _with_spare_rows(x: Tensor) -> Tensor:
     spare = recurring_tokens(len(x)) - len(x)
     return torch.cat([x, x.new_zeros(spare, x.shape[1])]) if spare else x
 
 
 def _by_convolution(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    def product(rows: Tensor) -> Tensor:
-        # A dilation changes nothing here, but without one, torch skips oneDNN on a single thread.
-        return _as_rows(F.conv2d(_as_image(rows), weight[:, :, None, None], bias, dilation=2))
-
-    return _on_recurring_rows(product, x)
+    # A dilation changes nothing here, but without one, torch skips oneDNN on a single thread.
+    out = F.conv2d(_as_image(x), weight[:, :, None, None], bias, dilation=2)
+    return out.permute(0, 2, 3, 1).flatten(0, 2).contiguous()[: len(x)]
 
 
 def _as_image(rows: Tensor) -> Tensor:
-    return rows[None, None].permute(0, 3, 1, 2)  # Its channels stay last in memory.
-
-
-def _as_rows(image: Tensor) -> Tensor:
-    return image.permute(0, 2, 3, 1).flatten(0, 2).contiguous()
+    return _with_spare_rows(rows)[None, None].permute(0, 3, 1, 2)  # Channels stay last in memory.
 
 
 def _in_slices(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -206,8 +191,7 @@ def _weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:
     shape = gradient.shape[1], x.shape[1]
     if _product_form(x, *shape) is not _by_convolution:
         return gradient.T @ x
-    x, gradient = (_as_image(_with_spare_rows(each.contiguous())) for each in (x, gradient))
-    found = conv2d_weight(x, (*shape, 1, 1), gradient, dilation=2)
+    found = conv2d_weight(_as_image(x), (*shape, 1, 1), _as_image(gradient), dilation=2)
     return found.flatten(1).contiguous()
 
 

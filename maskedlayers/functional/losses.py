@@ -18,6 +18,7 @@ from maskedlayers.core.checks import (
     check_batch,
     check_features,
     check_ids,
+    check_pair,
     check_tokens,
     check_values,
     describe,
@@ -53,7 +54,8 @@ def next_token_loss(
     """
     check_features(logits, name="logits")
     check_tokens(tokens)
-    _check_pair(reduction, "logits", logits, "tokens", tokens, "Pass both unshifted.")
+    _check_reduction(reduction)
+    check_pair("logits", logits, "tokens", tokens, "Pass both unshifted.")
     layout = as_layout_now(mask, tokens)
     scored = _scored(layout, target_mask, tokens)
 
@@ -107,7 +109,8 @@ def masked_loss(
     """
     check_batch(prediction, "prediction")
     check_batch(target, "target")
-    _check_pair(reduction, "prediction", prediction, "target", target, "Put batch and time first.")
+    _check_reduction(reduction)
+    check_pair("prediction", prediction, "target", target, "Put batch and time first.")
     classes = not target.is_floating_point() and prediction.shape[:-1] == target.shape
     if prediction.shape != target.shape and not (classes and prediction.shape[-1] > 1):
         raise ValueError(
@@ -250,12 +253,3 @@ def _reduced(
 def _check_reduction(reduction: str) -> None:
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
-
-
-def _check_pair(reduction: str, name: str, x: Tensor, other: str, y: Tensor, fix: str) -> None:
-    _check_reduction(reduction)
-    if x.shape[:2] != y.shape[:2] or x.device != y.device:
-        raise ValueError(
-            f"{name} {tuple(x.shape)} on {x.device} do not match {other} {tuple(y.shape)} on "
-            f"{y.device}. {fix}"
-        )

@@ -32,16 +32,18 @@ class Attention(MaskedLayer):
     def __init__(
         self,
         dim: int,
-        context_dim: int,
         num_heads: int,
-        num_kv_heads: int | None,
-        head_dim: int | None,
-        dropout: float,
-        bias: bool,
-        scale: float | None,
-        score_bias: ScoreBias | None,
+        *,
+        context_dim: int | None = None,
+        dropout: float = 0.0,
+        num_kv_heads: int | None = None,
+        head_dim: int | None = None,
+        bias: bool = True,
+        scale: float | None = None,
+        score_bias: ScoreBias | None = None,
     ) -> None:
         super().__init__()
+        context_dim = dim if context_dim is None else context_dim
         num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
         check_sizes(dim=dim, context_dim=context_dim, num_heads=num_heads)
         if head_dim is None and dim % num_heads:
@@ -86,15 +88,8 @@ class Attention(MaskedLayer):
 
     def _scoring(self, **more: Any) -> Scoring:
         window = self.window and min(self.window, 2**60)  # It is compared with int64 positions.
-        dropout = self.dropout if self.training else 0.0
-        return Scoring(
-            self.num_heads,
-            window=window,
-            scale=self._scale,
-            bias=self.score_bias,
-            dropout=dropout,
-            **more,
-        )
+        rate, scale, bias = self.dropout if self.training else 0.0, self._scale, self.score_bias
+        return Scoring(self.num_heads, window=window, scale=scale, bias=bias, dropout=rate, **more)
 
     def extra_repr(self) -> str:
         grouped = self.num_kv_heads if self.num_kv_heads != self.num_heads else None
@@ -144,7 +139,14 @@ class SelfAttention(Attention):
         score_bias: ScoreBias | None = None,
     ) -> None:
         super().__init__(
-            dim, dim, num_heads, num_kv_heads, head_dim, dropout, bias, scale, score_bias
+            dim,
+            num_heads,
+            dropout=dropout,
+            num_kv_heads=num_kv_heads,
+            head_dim=head_dim,
+            bias=bias,
+            scale=scale,
+            score_bias=score_bias,
         )
         if window is not None:
             check_sizes(window=window)
@@ -185,14 +187,8 @@ class SelfAttention(Attention):
         """`project`, on the real tokens and on their positions after any past."""
         if cache is None:
             refuse_in_a_step(self)
-        overridden = type(self).project is not _PLAIN_PROJECT or "project" in self.__dict__
-        if self.rotary is None and not overridden:  # Nothing would read the positions.
-            return self.project(layout.pack(x), None)  # type: ignore[arg-type]
         own = layout.sequences.positions if cache is None else cache.ledger.positions(self, layout)
         return self.project(layout.pack(x), own.clone())
-
-
-_PLAIN_PROJECT = SelfAttention.project
 
 
 class CausalSelfAttention(SelfAttention):

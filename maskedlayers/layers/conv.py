@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.reading import checked_layout
 from maskedlayers.core.cache.kv_cache import KVCache
+from maskedlayers.core.cache.steps import refuse_cache
 from maskedlayers.core.checks import check_sizes
 from maskedlayers.core.runtime.modes import is_exported
 from maskedlayers.layers.windows import SlidingWindow, as_image, single
@@ -82,10 +83,8 @@ class MaskedConv1d(SlidingWindow, nn.Conv1d):
     def _continue(self, x: Tensor, layout: Layout, cache: KVCache) -> Tensor:
         """A chunk, with the tokens before it in place of the padding."""
         if self._sides != (self._reach, 0):
-            raise TypeError(
-                f"a MaskedConv1d with padding={self.padding!r} takes no cache: fed in chunks, it "
-                "would give a wrong answer. Use padding='causal', or run whole sequences."
-            )
+            fix = "Use padding='causal', or run whole sequences."
+            refuse_cache(f"a MaskedConv1d with padding={self.padding!r}", fix)
         new, stride, past = layout.sequences, self.stride[0], cache.ledger.past(self, layout)
         tail = cache.recall(self, x.new_zeros(new.count, self._reach, x.shape[2])).to(x.dtype)
         chunk = new.to_rows(layout.pack(x))

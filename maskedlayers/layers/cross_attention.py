@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from maskedlayers.core.attention.kernel import attend_rows
-from maskedlayers.core.attention.scoring import Grid, ScoreBias, Scoring, last_position
+from maskedlayers.core.attention.scoring import Grid, Scoring, last_position
 from maskedlayers.core.attention.weights import attention_weights
 from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.reading import as_layout
@@ -25,24 +25,6 @@ class CrossAttention(Attention):
     >>> attention(torch.randn(1, 3, 8), context=torch.randn(1, 7, 4)).shape
     torch.Size([1, 3, 8])
     """
-
-    def __init__(
-        self,
-        dim: int,
-        num_heads: int,
-        *,
-        context_dim: int | None = None,
-        dropout: float = 0.0,
-        num_kv_heads: int | None = None,
-        head_dim: int | None = None,
-        bias: bool = True,
-        scale: float | None = None,
-        score_bias: ScoreBias | None = None,
-    ) -> None:
-        context_dim = dim if context_dim is None else context_dim
-        super().__init__(
-            dim, context_dim, num_heads, num_kv_heads, head_dim, dropout, bias, scale, score_bias
-        )
 
     def forward(
         self,

@@ -9,7 +9,7 @@ from maskedlayers.calling.base import MaskedLayer
 from maskedlayers.core.batch.layout import Mask
 from maskedlayers.core.batch.reading import as_layout, checked_layout
 from maskedlayers.core.cache.kv_cache import KVCache
-from maskedlayers.core.checks import check_ids, check_sizes, check_tokens
+from maskedlayers.core.checks import check_ids, check_sizes, check_tokens, refuse_frequency_scaling
 from maskedlayers.core.faster import linear
 
 
@@ -33,8 +33,7 @@ class Table(MaskedLayer, nn.Embedding):
             nn.init.zeros_(self.weight[self.padding_idx])
 
     def _look_up(self, ids: Tensor) -> Tensor:
-        if self.scale_grad_by_freq:
-            raise TypeError("scale_grad_by_freq=True mixes the sequences' gradients. Turn it off.")
+        refuse_frequency_scaling(self)
         return nn.Embedding.forward(self, ids)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

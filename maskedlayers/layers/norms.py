@@ -12,7 +12,7 @@ from maskedlayers.core.batch.layout import Mask
 from maskedlayers.core.batch.reading import checked_layout
 from maskedlayers.core.batch.sequences import widen
 from maskedlayers.core.cache.kv_cache import KVCache
-from maskedlayers.core.cache.steps import refuse_in_a_step
+from maskedlayers.core.cache.steps import refuse_cache, refuse_in_a_step
 from maskedlayers.core.runtime.internals import is_called_by
 
 
@@ -44,10 +44,8 @@ class MaskedBatchNorm(MaskedLayer, nn.BatchNorm1d):
         tokens = widen(layout.pack(x))
         if self.training or self.running_mean is None or self.running_var is None:
             if cache is not None:
-                raise TypeError(
-                    "MaskedBatchNorm takes no cache while it uses the batch's statistics. "
-                    "Call model.eval(), and keep track_running_stats=True."
-                )
+                fix = "Call model.eval(), and keep track_running_stats=True."
+                refuse_cache("a MaskedBatchNorm that uses the batch's statistics", fix)
             refuse_in_a_step(self)
             count = self._total(layout.lengths.sum())
             mean = self._total(layout.sequences.clear(tokens).sum(0)) / count.clamp(min=1)

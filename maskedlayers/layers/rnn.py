@@ -8,7 +8,7 @@ from maskedlayers.calling.base import MaskedLayer
 from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.reading import checked_layout
 from maskedlayers.core.cache.kv_cache import KVCache
-from maskedlayers.core.cache.steps import refuse_in_a_step
+from maskedlayers.core.cache.steps import refuse_cache, refuse_in_a_step
 from maskedlayers.core.checks import describe
 from maskedlayers.core.recurrence.running import States, recur
 from maskedlayers.core.runtime.compiling import uncompiled
@@ -38,10 +38,7 @@ class MaskedRNN(MaskedLayer):
             refuse_in_a_step(self)
             return self._run(x, layout, None)[0]
         if self.rnn.bidirectional:
-            raise TypeError(
-                "a bidirectional RNN takes no cache: fed in chunks, it would give a wrong answer. "
-                "Use a one-way RNN, or run whole sequences."
-            )
+            refuse_cache("a bidirectional RNN", "Use a one-way RNN, or run whole sequences.")
         cache.ledger.past(self, layout)
         start = cache.recall(self, _swap(self._zeros(x, layout)))
         out, states = self._run(x, layout, _swap(start))

@@ -12,7 +12,7 @@ from maskedlayers.core.batch.reading import as_layout
 from maskedlayers.core.batch.sequences import Sequences, equal_groups
 from maskedlayers.core.batch.static import ordinary
 from maskedlayers.core.cache.steps import refuse_in_a_step
-from maskedlayers.core.checks import check_features, describe
+from maskedlayers.core.checks import check_features, describe, refuse_frequency_scaling
 from maskedlayers.core.runtime.compiling import uncompiled
 from maskedlayers.core.runtime.hooks import kind_of
 from maskedlayers.core.runtime.internals import BatchNorm
@@ -134,8 +134,7 @@ def _refuse_mixing_rows(module: nn.Module) -> None:
                 "sequences of one length. Use MaskedBatchNorm outside it, or put it in evaluation "
                 "mode with running statistics."
             )
-        if getattr(part, "scale_grad_by_freq", False):
-            raise TypeError("scale_grad_by_freq=True mixes the sequences' gradients. Turn it off.")
+        refuse_frequency_scaling(part)
     _refuse_time_first(module)
 
 

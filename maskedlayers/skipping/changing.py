@@ -18,10 +18,6 @@ Model = TypeVar("Model", bound=nn.Module)
 
 # As many rows as slots, so that a multiple-choice head can take each row for a choice.
 _MASK = "11111111 11110000 00000111 11000011 10000000 01000110 00011000 11100000"
-_WAY_ON = (
-    "The model is as it was. MPNet and T5 skip their padding once they are converted with "
-    "convert.from_transformers; for others, batch sequences of like length."
-)
 
 
 def skip_padding(model: Model) -> Model:
@@ -111,19 +107,20 @@ def _change(model: Any, transformers: Any, undo: ExitStack) -> None:
             _, packed = _try(model)
         give_roles(packed, undo)
         found, packed = _try(model)
+        same = all(_agree(*pair) for pair in zip(found, expected, strict=True))
     except Exception as error:
-        cause = f"its layers fail on a packed row ({error!r})"
-        raise ValueError(f"this {name} cannot skip its padding: {cause}. {_WAY_ON}") from error
+        raise _refusal(name, f"its layers fail on a packed row ({error!r})") from error
     if not packed:
-        raise ValueError(
-            f"no layer of this {name} can skip its padding. That takes layers which give "
-            f"transformers' usual mask to SDPA, with no hook or foreign module inside. {_WAY_ON}"
-        )
-    if len(found) != len(expected) or not all(map(_agree, found, expected)):
-        raise ValueError(
-            f"this {name} gives other results if it skips its padding, so some part of it reads "
-            f"the padding or counts slots. {_WAY_ON}"
-        )
+        raise _refusal(name, "no layer takes the usual mask to SDPA, free of hooks and other code")
+    if not same:
+        raise _refusal(name, "it then gives other results, so it reads the padding or counts slots")
+
+
+def _refusal(name: str, cause: str) -> ValueError:
+    return ValueError(
+        f"this {name} cannot skip its padding, and is left as it was: {cause}. MPNet and T5 skip "
+        "it once converted with convert.from_transformers. For others, sort the batch by length."
+    )
 
 
 def _roles(model: Any, layers: list[nn.Module], is_model: type) -> dict[nn.Module, str]:
@@ -157,7 +154,5 @@ def _try(model: Any) -> tuple[list[Tensor], list[nn.Module]]:
 
 def _agree(found: Tensor, expected: Tensor) -> bool:
     tolerance = 1e-4 if found.is_cpu else 1e-2  # An accelerator may multiply more coarsely.
-    if found.shape != expected.shape:
-        return False
     usable = expected.abs() < 1e4  # The others are banned logits.
-    return bool((found - expected)[usable].norm() <= tolerance * expected[usable].norm())
+    return bool((found[usable] - expected[usable]).norm() <= tolerance * expected[usable].norm())

@@ -15,7 +15,7 @@ from maskedlayers.skipping import roles
 
 
 def is_changed(module: nn.Module) -> bool:
-    return hasattr(type(module), "_skips_padding_as")
+    return hasattr(type(module), "_padding_role")
 
 
 @functools.cache
@@ -39,7 +39,7 @@ def with_role(kind: Any, role: str) -> type[nn.Module]:
     body["forward"] = functools.wraps(own)(with_own_code(forward, kind.__name__))
     if isinstance(getattr(kind, "loss_function", None), property):
         body["loss_function"] = kind.loss_function.getter(loss_function)
-    return type(kind.__name__, (kind,), body | {"__reduce_ex__": reduce, "_skips_padding_as": role})
+    return type(kind.__name__, (kind,), body | {"__reduce_ex__": reduce, "_padding_role": role})
 
 
 def _blank(kind: type, role: str) -> nn.Module:

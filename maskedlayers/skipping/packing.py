@@ -87,17 +87,11 @@ class PackedMask:
 
 
 def _attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: PackedMask,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: PackedMask, *more: Any, **named: Any
 ) -> Tensor:
     """SDPA on the packed row, (1, heads, tokens, head_dim), with one call for each bucket."""
-    packing, options = attn_mask.packing, Options(dropout_p, is_causal, scale)
+    named.pop("enable_gqa", None)  # The shapes say so.
+    packing, options = attn_mask.packing, Options(*more, **named)
     sequences, outs = packing.layout.sequences, []
     buckets, _ = plan_buckets(value, query.shape[1] * query.shape[3], sequences, sequences)
     parts = [buckets.split(x.squeeze(0).transpose(0, 1)) for x in (query, key, value)]

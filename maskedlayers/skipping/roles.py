@@ -6,7 +6,7 @@ runs as before.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -59,17 +59,10 @@ def serving(request: Request) -> Iterator[Request]:
 def model(forward: Callable, names: Names, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not is_eager():
         return forward(module, *args, **kwargs)
-    with serving(_read_request(module, dict(zip(names, args, strict=False)) | kwargs)):
-        return forward(module, *args, **kwargs)
-
-
-def stack(forward: Callable, names: Names, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not is_eager():
-        return forward(module, *args, **kwargs)
     given = dict(zip(names, args, strict=False)) | kwargs
     with serving(_read_request(module, given)) as request:
-        mask, uses_sdpa = request.mask, module.config._attn_implementation == "sdpa"
-        if mask is not None and uses_sdpa and can_wait_for(mask):
+        packs = module._padding_role == "stack" and module.config._attn_implementation == "sdpa"
+        if packs and (mask := request.mask) is not None and can_wait_for(mask):
             # Labels for whole sequences mark no slot. If they happen to fit, a few more are kept.
             marked = [marks for marks in request.marked if marks.numel() == mask.numel()]
             kwargs[_KEYWORD] = packing = Packing(mask, marked)
@@ -77,18 +70,19 @@ def stack(forward: Callable, names: Names, module: Any, /, *args: Any, **kwargs:
         return forward(module, *args, **kwargs)
 
 
+stack = model
+
+
 def layer(forward: Callable, names: Names, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     packing = kwargs.pop(_KEYWORD, None)
-    if packing is None or not is_eager():
-        return forward(module, *args, **kwargs)
     given = dict(zip(names, args, strict=False)) | kwargs
-    if not _can_pack(module, names, given, packing):
+    if packing is None or not is_eager() or not _can_pack(module, names, given, packing):
         return forward(module, *args, **kwargs)
 
     x = given[names[0]]
     given = {name: _packed(name, value, packing) for name, value in given.items()}
     given[names[0]] = row = packing.gather(x)
-    with faster_forms() if has_faster_product(row) else nullcontext():
+    with faster_forms(has_faster_product(row)):
         out = forward(module, **given)
     packing.layers.append(module)
     if isinstance(out, Tensor):
@@ -101,7 +95,7 @@ def layer(forward: Callable, names: Names, module: Any, /, *args: Any, **kwargs:
 def head(forward: Callable, names: Names, module: Any, /, x: Tensor) -> Tensor:
     if (packing := _packing_behind(x)) is None:
         return forward(module, x)
-    with faster_forms() if has_faster_product(x) else nullcontext():
+    with faster_forms(has_faster_product(x)):
         return packing.layout.unpack(forward(module, packing.layout.pack(x)))
 
 
@@ -144,10 +138,9 @@ def _needs_every_slot(config: Any, given: dict[str, Any]) -> bool:
     for name in ("output_attentions", "output_router_logits"):
         if getattr(config, name, False) if given.get(name) is None else given[name]:
             return True
-    if isinstance(given.get("logits_to_keep"), Tensor):
-        return True
     caches = filter(_is_cache, given.values())
-    return any(not _is_plain_cache(cache) or cache.get_seq_length() for cache in caches)
+    has_past = any(not _is_plain_cache(cache) or cache.get_seq_length() for cache in caches)
+    return has_past or isinstance(given.get("logits_to_keep"), Tensor)
 
 
 def _can_pack(module: nn.Module, names: Names, given: dict[str, Any], packing: Packing) -> bool:

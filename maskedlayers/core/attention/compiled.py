@@ -70,11 +70,6 @@ def _eagerly(q: Tensor, k: Tensor, *rest: Any) -> Callable[..., Tensor]:
     return run
 
 
-@_operator.register_fake
-def _(q: Tensor, *_: Any) -> Tensor:
-    return q.new_empty(q.shape)
-
-
 @_operator_backward.register_fake
 def _(_: Tensor, *inputs: Any) -> list[Tensor]:
     return [x.new_empty(x.shape) for x in inputs[:4] if x is not None]
@@ -90,4 +85,5 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
 
+_operator.register_fake(lambda q, *_: q.new_empty(q.shape))
 _operator.register_autograd(_backward, setup_context=_save)

@@ -263,6 +263,4 @@ def _nonzero(flags: Tensor) -> Tensor:
     return flags.nonzero()[:, 0].clone(memory_format=torch.contiguous_format)
 
 
-@_nonzero.register_fake
-def _(flags: Tensor) -> Tensor:
-    return flags.new_empty(unknown_size(), dtype=torch.long)
+_nonzero.register_fake(lambda flags: flags.new_empty(unknown_size(), dtype=torch.long))

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from maskedlayers.core.batch.sequences import Sequences, widen
+from maskedlayers.core.batch.sequences import Sequences, memoized, widen
 from maskedlayers.core.runtime.modes import is_eager
 
 # embedding_bag adds one token after another, so its rounding error grows with the size of a bag.
@@ -41,20 +41,22 @@ class Ragged(Sequences):
             self._list = self.lengths.tolist()
         return self._list
 
-    def _owners(self) -> Tensor:
+    @memoized
+    def owners(self) -> Tensor:
         return self.put(torch.repeat_interleave(self.lengths, output_size=self.size))
 
-    def _positions(self) -> Tensor:
+    @memoized
+    def positions(self) -> Tensor:
         return self.put(count_from(torch.zeros_like(self.lengths), self.lengths, self.size))
 
     def _continued(self, past: Tensor) -> Tensor:
         return self.positions + self.repeat(past)
 
-    @property
+    @memoized
     def slots(self) -> Tensor:
         """Each token's place in the flattened result of `to_rows`."""
         firsts = self.width * torch.arange(self.count, device=self.lengths.device)
-        return self.memo("slots", lambda: self.put(count_from(firsts, self.lengths, self.size)))
+        return self.put(count_from(firsts, self.lengths, self.size))
 
     def to_rows(self, tokens: Tensor, fill: float = 0) -> Tensor:
         rows = tokens.new_full((self.count * self.width, *tokens.shape[1:]), fill)

@@ -14,6 +14,11 @@ from maskedlayers.core.runtime.modes import is_eager, is_exported, is_readable, 
 T = TypeVar("T")
 
 
+def memoized(method: Callable[[Any], Tensor]) -> Any:
+    """A property of `Sequences` that is worked out once for all the layers that see the batch."""
+    return property(lambda self: self.memo(method.__name__, lambda: method(self)))
+
+
 class Sequences:
     """`count` sequences of `width` tokens each, one after another in a list of `size`.
 
@@ -57,18 +62,15 @@ class Sequences:
         """Move values from the host to the tokens' device, without waiting for it."""
         return values if values.device == self.device else upload(values, self.device)
 
-    @property
+    @memoized
     def lengths(self) -> Tensor:
         """(count,), on the host wherever they may be read."""
         device = self.device if is_traced() else "cpu"
-        return self.memo("lengths", lambda: torch.full([self.count], self.width, device=device))
+        return torch.full([self.count], self.width, device=device)
 
-    @property
+    @memoized
     def device_lengths(self) -> Tensor:
         """(count,), on the tokens' device."""
-        return self.memo("device_lengths", self._device_lengths)
-
-    def _device_lengths(self) -> Tensor:
         if self.is_even:  # The capture of a CUDA graph refuses an upload.
             return torch.full([self.count], self.width, device=self.device)
         return self.put(self.lengths)
@@ -94,21 +96,14 @@ class Sequences:
         lengths = set(past.tolist()) if self.is_even and is_readable(past) else ()
         return min(lengths) if len(lengths) == 1 else None
 
-    @property
+    @memoized
     def owners(self) -> Tensor:
         """Each token's sequence, (size,)."""
-        return self.memo("owners", self._owners)
+        return self._listed(torch.arange(self.count, device=self.device)[:, None])
 
-    def _owners(self) -> Tensor:
-        rows = torch.arange(self.count, device=self.device)
-        return self._listed(rows[:, None])
-
-    @property
+    @memoized
     def positions(self) -> Tensor:
         """Each token's place in its sequence, (size,); 0 for a stand-in."""
-        return self.memo("positions", self._positions)
-
-    def _positions(self) -> Tensor:
         return self.clear(self._listed(torch.arange(self.width, device=self.device)))
 
     def _listed(self, values: Tensor) -> Tensor:
@@ -163,10 +158,10 @@ class Sequences:
         """(size, dim) to (count, dim), in at least float32."""
         return self.to_rows(tokens).sum(1, dtype=torch.promote_types(tokens.dtype, torch.float32))
 
-    @property
+    @memoized
     def divisors(self) -> Tensor:
         """What turns a `sum` into a mean, (count, 1)."""
-        return self.memo("divisors", lambda: self.device_lengths.clamp(min=1)[:, None])
+        return self.device_lengths.clamp(min=1)[:, None]
 
     def max(self, tokens: Tensor) -> Tensor:
         """(size, dim) to (count, dim), with zeros for an empty sequence."""

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from maskedlayers.core.batch.ragged import Ragged
-from maskedlayers.core.batch.sequences import Sequences, keep
+from maskedlayers.core.batch.sequences import Sequences, keep, memoized
 
 
 class Static(Sequences):
@@ -19,9 +19,9 @@ class Static(Sequences):
         super().__init__(mask.shape[0], mask.shape[1], mask.device)
         self._mask = mask
 
-    @property
+    @memoized
     def lengths(self) -> Tensor:
-        return self.memo("lengths", lambda: self._mask.sum(1))
+        return self._mask.sum(1)
 
     @property
     def mask(self) -> Tensor:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from torch import Tensor, nn
 
@@ -46,14 +46,15 @@ def refuse_in_a_step(layer: nn.Module) -> None:
     raise error
 
 
-class UnderWay:
-    """A `with` block in which this thread is in that `step`, or in none."""
+def refuse_cache(what: str, fix: str) -> NoReturn:
+    raise TypeError(f"{what} takes no cache: fed in chunks, it would give a wrong answer. {fix}")
 
-    def __init__(self, step: "Step | None") -> None:
-        self.step = step
+
+class Pause:
+    """A `with` block in which this thread is in no step."""
 
     def __enter__(self) -> None:
-        self.outer, _thread.step = _thread.step, self.step
+        self.outer, _thread.step = _thread.step, None
 
     def __exit__(self, *_: object) -> None:
         _thread.step = self.outer
@@ -113,12 +114,9 @@ class Step:
 
 def as_step(ledger: Any, layer: Any, call: Callable[..., T], args: tuple, kwargs: dict) -> T:
     """`call(layer, *args, **kwargs)`, as a step of its own unless one is under way."""
-    if (step := ledger.step) is not None:
-        step.join(layer._whole_step)
-        if _thread.step is step:
-            return call(layer, *args, **kwargs)
-        with UnderWay(step):
-            return call(layer, *args, **kwargs)
+    if (current := _thread.step) is not None and current is ledger.step:
+        current.join(layer._whole_step)
+        return call(layer, *args, **kwargs)
     step = Step(ledger, layer._whole_step, layer)
     try:
         with step:

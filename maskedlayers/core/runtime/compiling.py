@@ -17,9 +17,7 @@ def uncompiled(function: F) -> F:
 def with_own_code(function: Any, name: str) -> Any:
     """A copy of `function`. The compiler allows each code object only a few graphs."""
     code, defaults = function.__code__.replace(co_name=name), function.__defaults__
-    return FunctionType(
-        code, function.__globals__, function.__name__, defaults, function.__closure__
-    )
+    return FunctionType(code, function.__globals__, None, defaults, function.__closure__)
 
 
 def eager_operator(name: str, schema: str | None = None) -> Callable[[Callable[..., Any]], Any]:
