@@ -35,7 +35,12 @@ BENCHMARKS = {
     "lstm": partial(layers.rnns, nn.LSTM),
     "gru": partial(layers.rnns, nn.GRU),
 }
-CPU_ONLY = {"minilm": pretrained.embedding, "memory": memory.main, "chart": encoder.chart}
+CPU_ONLY = {
+    "minilm": pretrained.embedding,
+    "memory": memory.main,
+    "level": memory.level,
+    "chart": encoder.chart,
+}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", help=", ".join(BENCHMARKS | CPU_ONLY))

@@ -1,5 +1,6 @@
 """Peak memory and growth with size, each in a fresh process with the default allocator. Linux."""
 
+import copy
 import multiprocessing
 import os
 import random
@@ -8,14 +9,19 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import TypeVar
 from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
 import maskedlayers as ml
-from benchmarks import encoder, language
-from benchmarks.harness import OURS, Draw, Work, even_mask, measure, step
+from benchmarks import encoder, language, skipping
+from benchmarks.harness import MODES, OURS, Draw, Work, even_mask, measure, step
+from benchmarks.layers import ChannelsFirst, Unmasked
+
+T = TypeVar("T")
+Server = tuple[nn.Module, nn.Module, int]  # Ours, torch's, and the width of their input.
 
 
 def layer_steps(
@@ -64,14 +70,100 @@ def figures(make: Callable[[], Draw], name: str, timed: bool) -> str:
     return f"{peak}{median(measure(draw)[name]) * 1e3:10.1f} ms" if timed else peak
 
 
-def report(title: str, make: Callable[[], Draw], name: str = OURS, *, timed: bool = True) -> None:
+def growth(make: Callable[[], Server], train: bool, ours: bool, calls: int) -> float:
+    """How far resident memory rises after the first calls, when each call has a new mask."""
+    random.seed(0)
+    torch.manual_seed(0)
+    model, twin, dim = make()
+    before = 0.0
+    for call in range(calls):
+        mask = ml.lengths_to_mask(torch.randint(1, 101, (random.randint(8, 32),)), 100)
+        x = torch.randn(*mask.shape, dim)
+        run = partial(model, x, mask) if ours else partial(twin, x, mask)
+        step(model if ours else twin, run, train=train)()
+        before = megabytes("VmRSS") if call < 10 else before
+    return megabytes("VmRSS") - before
+
+
+class OnRealTokens(nn.Sequential):
+    """torch's layers, on the shapes that ours meet."""
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        return super().forward(x[mask])
+
+
+class OnEmbeddings(nn.Sequential):
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        return self[0](inputs_embeds=x, attention_mask=mask).last_hidden_state
+
+
+def feed_forward() -> Server:
+    twin = OnRealTokens(nn.Linear(384, 1536), nn.GELU(), nn.Linear(1536, 384))
+    return ml.FeedForward(384), twin, 384
+
+
+def block() -> Server:
+    twin = nn.TransformerEncoderLayer(384, 12, 1536, 0.0, "gelu", batch_first=True)
+    return ml.EncoderBlock(384, 12), Unmasked(twin), 384
+
+
+def skipping_bert() -> Server:
+    twin = skipping.bert().bert
+    del twin.encoder.layer[1:]
+    return OnEmbeddings(ml.skip_padding(copy.deepcopy(twin))), OnEmbeddings(twin), 384
+
+
+def convolution() -> Server:
+    twin = ChannelsFirst(nn.Conv1d(256, 256, 3, padding=1))
+    return ml.MaskedConv1d(256, 256, 3, padding=1), twin, 256
+
+
+def sequencewise() -> Server:
+    module = nn.Conv1d(256, 256, 3, padding=1)
+    return ml.Sequencewise(module, channels_first=True), ChannelsFirst(module), 256
+
+
+class Recurrent(nn.Sequential):
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        return self[0](x)[0]
+
+
+def lstm() -> Server:
+    rnn = nn.LSTM(128, 128, batch_first=True)
+    return ml.MaskedRNN(rnn), Recurrent(rnn), 128
+
+
+SERVERS = {
+    "FeedForward(384)": feed_forward,
+    "EncoderBlock(384, 12)": block,
+    "one BERT layer with skip_padding": skipping_bert,
+    "MaskedConv1d(256, 256, 3)": convolution,
+    "Sequencewise of that convolution": sequencewise,
+    "MaskedRNN of LSTM(128, 128)": lstm,
+}
+
+
+def in_a_fresh_process(function: Callable[..., T], *args: object) -> T:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])  # Importing the peers takes longer than a step.
     default = {key: value for key, value in os.environ.items() if not key.startswith("MALLOC_")}
     with patch.dict(os.environ, default, clear=True):
         pool = context.Pool(1)
     with pool:
-        print(f"  {title:<46}{pool.apply(figures, (make, name, timed))}", flush=True)
+        return pool.apply(function, args)
+
+
+def level() -> None:
+    calls = int(os.environ.get("CALLS") or 2000)
+    for train, mode in MODES.items():
+        print(f"\nGrowth over {calls} calls of 8 to 32 rows, {mode}: ours, and torch's layers")
+        for title, make in SERVERS.items():
+            found = [in_a_fresh_process(growth, make, train, ours, calls) for ours in (True, False)]
+            print(f"  {title:<46}{found[0]:8.0f} MB{found[1]:8.0f} MB", flush=True)
+
+
+def report(title: str, make: Callable[[], Draw], name: str = OURS, *, timed: bool = True) -> None:
+    print(f"  {title:<46}{in_a_fresh_process(figures, make, name, timed)}", flush=True)
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from maskedlayers.core import faster as linear
+from maskedlayers.core import faster
 from maskedlayers.core.attention import buckets
 from maskedlayers.core.batch import ragged, reading, reductions
 from maskedlayers.core.runtime import modes
@@ -41,9 +41,9 @@ def force_faster_products(patch):
 
     sizes = {"_FEW_TOKENS": 2, "_SLICE": 3, "_LARGE_WEIGHT": 1, "_LARGE_PRODUCT": 1}
     sizes |= {"_LARGE_GELU": 1, "_LARGE_DROPOUT": 1, "_AMD": True}
-    forms = {name: noting(getattr(linear, name)) for name in ("_by_convolution", "_in_slices")}
+    forms = {name: noting(getattr(faster, name)) for name in ("_by_convolution", "_in_slices")}
     for name, value in {"_AMD_WITH_AVX512": True, **sizes, **forms}.items():
-        patch.setattr(linear, name, value)
+        patch.setattr(faster, name, value)
     return taken
 
 

@@ -63,3 +63,23 @@ def test_the_encoder_takes_another_pool():
     for wrong in ("max", ml.MaskedMaxPool):
         with pytest.raises(TypeError, match="MaskedPool"):
             SequenceEncoder(9, 8, num_heads=2, num_layers=1, pool=wrong)
+
+
+def test_encode_gives_what_the_head_reads_whole_and_in_chunks():
+    model, cache = GPT(11, 8, num_heads=2, num_layers=2), ml.KVCache()
+    tokens, mask = ml.pad_batch([[1, 2, 3, 4], [5, 6]], side="left")
+    hidden = model.encode(tokens, mask)
+    close(model.embedding.logits(hidden, mask), model(tokens, mask))
+    chunks = zip(tokens.split(3, 1), mask.split(3, 1), strict=True)
+    close(torch.cat([model.encode(*chunk, cache=cache) for chunk in chunks], 1), hidden)
+
+
+def test_a_gpt_with_an_encode_of_its_own_keeps_its_results():
+    class WithTokenizer(GPT):
+        def encode(self, text):
+            return [int(digit) for digit in text]
+
+    model, plain = (kind(11, 8, num_heads=2, num_layers=1) for kind in (WithTokenizer, GPT))
+    plain.load_state_dict(model.state_dict())
+    tokens = torch.tensor([model.encode("314")])
+    close(model(tokens), plain(tokens), 0)

@@ -1,4 +1,4 @@
-"""The faster products are the product, and nothing but a clock can tell that they ran."""
+"""The faster forms compute what torch's do, and hooks and patches see what they would."""
 
 import copy
 from functools import partial
@@ -9,12 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd import forward_ad
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    CheckpointImpl,
+    checkpoint_wrapper,
+)
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import maskedlayers as ml
-from maskedlayers.core import faster as linear
+from maskedlayers.core import faster
+from maskedlayers.core.runtime import modes
 from tests.cases import CASES, MASKS, close, poison, results
 from tests.conftest import force_faster_products
 
@@ -43,16 +48,16 @@ def by_hand(layer, x, up=1, down=1):
 @pytest.mark.parametrize(("size", "bias"), [(512, True), (500, False), (40, True)])
 @torch.no_grad()
 def test_every_form_of_the_product_is_the_product(tokens, size, bias, monkeypatch):
-    monkeypatch.setattr(linear, "_AMD_WITH_AVX512", True)
+    monkeypatch.setattr(faster, "_AMD_WITH_AVX512", True)
     layer, x = nn.Linear(140_000 // size, size, bias), torch.randn(tokens, 140_000 // size)
-    close(linear.run_faster(layer, x), layer.double()(x.double()))
+    close(faster.run_faster(layer, x), layer.double()(x.double()))
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 @pytest.mark.parametrize("amd", [False, True])
 @with_and_without_gradients
 def test_a_large_product_reaches_onednn_only_where_that_is_faster(amd, mode, monkeypatch):
-    monkeypatch.setattr(linear, "_AMD_WITH_AVX512", amd)
+    monkeypatch.setattr(faster, "_AMD_WITH_AVX512", amd)
     layer, x = ml.FeedForward(256), torch.randn(2, 200, 256)
     with mode(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as run:
         layer(x)
@@ -90,7 +95,7 @@ def test_second_derivatives_are_right(taken):
 @with_and_without_gradients
 @pytest.mark.parametrize("tokens", [2, 64], ids=["many", "few"])
 def test_forward_derivatives_are_right(mode, tokens, taken, monkeypatch):
-    monkeypatch.setattr(linear, "_FEW_TOKENS", tokens)
+    monkeypatch.setattr(faster, "_FEW_TOKENS", tokens)
     layer, x = batch()
     with mode(), forward_ad.dual_level():
         x = forward_ad.make_dual(x, torch.randn_like(x))
@@ -108,7 +113,7 @@ def test_torch_func_is_right(taken):
 @pytest.mark.parametrize("tokens", [2, 64], ids=["many", "few"])
 @with_and_without_gradients
 def test_autocast_and_torchs_switch_turn_it_off(switch, tokens, mode, taken, monkeypatch):
-    monkeypatch.setattr(linear, "_FEW_TOKENS", tokens)
+    monkeypatch.setattr(faster, "_FEW_TOKENS", tokens)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", switch != "mkldnn")
     layer, x = batch()
     with mode(), torch.autocast("cpu", torch.bfloat16, enabled=switch == "autocast"):
@@ -155,9 +160,9 @@ def test_it_saves_no_more_for_the_backward_pass_than_torchs_product(taken, monke
         return sum(sizes.values())
 
     block, x = ml.EncoderBlock(8, 2), torch.randn(5, 7, 8, requires_grad=True)
-    faster = saved_bytes()
-    monkeypatch.setattr(linear, "_AMD_WITH_AVX512", False)
-    assert faster <= saved_bytes()
+    with_it = saved_bytes()
+    monkeypatch.setattr(faster, "_AMD_WITH_AVX512", False)
+    assert with_it <= saved_bytes()
     assert len(taken) == 6
 
 
@@ -237,7 +242,7 @@ class Doubling(TorchFunctionMode):
 class TestWhateverWouldSeeALinearLayerStillDoes:
     @pytest.fixture(autouse=True)
     def setting(self, tokens, mode, taken, monkeypatch):
-        monkeypatch.setattr(linear, "_FEW_TOKENS", tokens)
+        monkeypatch.setattr(faster, "_FEW_TOKENS", tokens)
         with mode():
             yield
 
@@ -295,3 +300,114 @@ def test_a_product_that_fails_leaves_torch_as_it_was(taken):
         layer(x, HOLES)
     layer.down_proj(torch.randn(9, 32))
     assert len(taken) == 1
+
+
+def operators(run, names):
+    """The first input's shape in each call of these operators."""
+    with torch.profiler.profile(record_shapes=True) as profile:
+        run()
+    return [
+        tuple(e.input_shapes[0]) for e in profile.events() if e.name.removeprefix("aten::") in names
+    ]
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8))
+
+
+LEVEL = {
+    "feed_forward": lambda: ml.FeedForward(8),
+    "gated": lambda: ml.GatedFeedForward(8, activation=nn.GELU()),
+    "stack": lambda: ml.MaskedSequential(*mlp()),
+    "nested": lambda: ml.MaskedSequential(mlp()),
+    "tokenwise": lambda: ml.Tokenwise(mlp()),
+}
+
+
+@pytest.mark.parametrize("make", LEVEL.values(), ids=LEVEL)
+def test_onednn_meets_few_numbers_of_tokens(make, taken):
+    def run():
+        for count in range(257, 513, 3):
+            layer(x, ml.lengths_to_mask([count], 520)).sum().backward()
+
+    layer, x = make(), torch.randn(1, 520, 8)
+    assert len(set(operators(run, ["gelu", "gelu_backward"]))) == 16
+    assert len({shape[3] for shape in operators(run, ["conv2d"])}) == 16
+
+
+def test_the_spare_rows_reach_no_hook_no_result_and_no_gradient(taken):
+    layer, x, seen = ml.FeedForward(8), torch.randn(1, 131, 8), []
+    twin = copy.deepcopy(layer).double()
+    for part in layer.children():
+        part.register_forward_hook(lambda _, args, out: seen.extend([len(args[0]), len(out)]))
+    close(results(layer, layer, x), results(twin, twin, x.double()))
+    assert seen == [131] * 8 and len(taken) == 2
+
+
+@pytest.mark.skipif(not modes.COMPILES_UNKNOWN_SIZES, reason="it takes the static path there")
+@pytest.mark.parametrize("name", ["llama_block", "gpt"])
+def test_a_compiled_step_takes_the_faster_product_in_both_passes(name, taken):
+    torch.compiler.reset()
+    layer, mask = CASES[name].build(), torch.rand(5, 30) < 0.9
+    x, compiled = CASES[name].input(mask), torch.compile(layer, fullgraph=True, backend="aot_eager")
+    expected, forward = results(lambda x: layer(x, mask), layer, x), len(taken)
+    close(results(lambda x: compiled(x, mask), layer, x), expected, 1e-3)
+    assert len(taken) == 3 * forward
+    gradients = operators(lambda: compiled(x, mask).sum().backward(), ["convolution_backward"])
+    assert len(gradients) == forward
+    assert not compiled(x, mask & False).any()
+
+
+@pytest.mark.parametrize("rate", [0.001, 0.1, 0.9])
+def test_dropout_keeps_its_rate_and_scale_and_follows_the_seed(rate, taken):
+    layer, x = ml.MaskedSequential(nn.Dropout(rate)), torch.ones(1, 1001, 999)
+    assert operators(lambda: layer(x), ["bernoulli_"]) == []
+    torch.manual_seed(1)
+    out = layer(x).flatten()
+    close(out.unique(), torch.tensor([0, 1 / (1 - rate)]), 1e-6)
+    for half in (out[::2], out[1::2]):  # Neighbours share a draw of 64 bits.
+        assert abs((half == 0).float().mean() - rate) < 4 * (rate * (1 - rate) / len(half)) ** 0.5
+    assert abs(torch.corrcoef(torch.stack([out[:-1:2], out[1::2]]))[0, 1]) < 0.006
+    assert not torch.equal(layer(x).flatten(), out)
+    torch.manual_seed(1)
+    assert torch.equal(layer(x).flatten(), out) and torch.equal(layer.eval()(x), x)
+
+
+@pytest.mark.parametrize("kind", [ml.SelfAttention, ml.CausalSelfAttention])
+@pytest.mark.parametrize(
+    "options", [{"num_kv_heads": 1}, {"score_bias": ml.ALiBi(2), "scale": 2.0}]
+)
+def test_attention_dropout_averages_to_attention(kind, options, taken):
+    layer, x = kind(8, 2, dropout=0.3, **options), torch.randn(5, 7, 8)
+    many = layer(x.repeat(2000, 1, 1), HOLES.repeat(2000, 1)).view(2000, 5, 7, 8)
+    close(many.mean(0), layer.eval()(x, HOLES), 0.05)
+    assert many.std(0)[HOLES].min() > 0.01
+
+
+@pytest.mark.parametrize("implementation", CheckpointImpl)
+@pytest.mark.parametrize(
+    "where",
+    [
+        "0",
+        "0.attention",
+        "0.feed_forward",
+        "0.attention_dropout",
+        "0.feed_forward.dropout",
+        "1.module.1",
+    ],
+)
+def test_dropout_repeats_wherever_the_checkpoint_stands(where, implementation, taken):
+    def gradients(recompute):
+        model = copy.deepcopy(stack)
+        function = None if recompute else lambda run, *args, **kwargs: run(*args, **kwargs)
+        part = checkpoint_wrapper(model.get_submodule(where), implementation, function)
+        owner, _, name = where.rpartition(".")
+        setattr(model.get_submodule(owner), name, part)
+        torch.manual_seed(1)
+        model(x, HOLES).sin().sum().backward()
+        return [each.grad for each in model.parameters()]
+
+    inner = nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.5))
+    stack = ml.MaskedSequential(ml.EncoderBlock(8, 2, dropout=0.5), ml.Tokenwise(inner))
+    x = torch.randn(5, 7, 8, requires_grad=True)
+    close(gradients(recompute=True), gradients(recompute=False))

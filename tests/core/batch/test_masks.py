@@ -84,3 +84,12 @@ def test_pad_batch_takes_ids_stored_as_uint16_and_names_a_missing_pad_id():
     assert tokens.tolist() == [[50256], [0]]
     with pytest.raises(TypeError, match="got None"):
         ml.pad_batch([[1]], value=None)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32], ids=str)
+def test_tensors_that_are_all_empty_keep_their_dtype(dtype):
+    x, mask = ml.pad_batch(iter([torch.zeros(0, dtype=dtype), [], torch.zeros(0, dtype=dtype)]))
+    assert (x.dtype, x.shape, mask.shape) == (dtype, (3, 0), (3, 0))
+    assert ml.pad_batch([[], []])[0].dtype == torch.long
+    if dtype.is_floating_point:
+        torch.testing.assert_close(ml.functional.masked_mean(x, mask), x.new_zeros(3))
