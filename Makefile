@@ -35,12 +35,13 @@ docs: $(VENV)/.dev ## Build the HTML manual in build/manual; a broken link fails
 
 # glibc would otherwise return large temporaries to the system, and the page faults of getting
 # them back would cost the padded peers more than they cost us.
-bench: $(VENV)/.dev ## Time us against the peers; ONLY="training pools", ROUNDS=15, DEVICE=cuda
+bench: $(VENV)/.dev ## Time us against the peers; ONLY="training pools", ROUNDS=15, DEVICE=cuda, AUTOCAST=1
 	MALLOC_MMAP_THRESHOLD_=4000000000 MALLOC_TRIM_THRESHOLD_=4000000000 \
 		$(BIN)/python -m benchmarks --device $(DEVICE) $(ONLY)
 
-audit: $(VENV)/.dev ## Look for leaks in transformers' architectures
+audit: $(VENV)/.dev ## Look for leaks in transformers' architectures, and try skip_padding on them
 	$(BIN)/python -m benchmarks.audit
+	$(BIN)/python -m benchmarks.architectures
 
 $(VENV)/.demo: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)

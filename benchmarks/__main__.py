@@ -41,14 +41,16 @@ CPU_ONLY = {
     "level": memory.level,
     "chart": encoder.chart,
 }
+GPU_ONLY = {"large": encoder.large, "large-skipping": skipping.large}
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("names", nargs="*", help=", ".join(BENCHMARKS | CPU_ONLY))
+parser.add_argument("names", nargs="*", help=", ".join(BENCHMARKS | CPU_ONLY | GPU_ONLY))
 parser.add_argument("--device", type=torch.device, default="cpu")
 args = parser.parse_args()
 if args.device.type == "cpu":
     BENCHMARKS |= CPU_ONLY
 else:
+    BENCHMARKS |= GPU_ONLY
     torch.set_default_device(args.device)
 names = args.names or BENCHMARKS
 if unknown := set(names) - set(BENCHMARKS):

@@ -26,6 +26,7 @@ from benchmarks.harness import (
     skewed_mask,
     step,
     with_plain_product,
+    without_cudnn,
 )
 from maskedlayers import EncoderBlock, MaskedSequential, pack_batch, pairwise_mask
 from maskedlayers.convert import from_torch
@@ -121,6 +122,7 @@ def contenders(
         for name, model in models.items():
             parts = sorted_groups(x, mask, SORTED[name]) if name in SORTED else [(x, mask)]
             work = step(model, *(forward(name, model, *part) for part in parts), train=train)
+            work = without_cudnn(work) if name in SORTED else work
             works[name] = with_plain_product(work) if name == PLAIN_PRODUCT else work
         return works
 
@@ -146,6 +148,15 @@ def unpadded() -> None:
 def wide() -> None:
     draw = contenders([OURS, PLAIN_PRODUCT, *SORTED, BERT], SKEWED, train=True, dim=768, depth=2)
     race("2 x EncoderBlock(768, 12), 32 x 256 skewed, forward and backward", draw)
+
+
+def large() -> None:
+    """Large enough to fill a GPU."""
+    groups, sizes = [*SORTED][:2], {"dim": 768, "heads": 12, "depth": 12}
+    for train, mode in MODES.items():
+        masks = partial(skewed_mask, 128, 512)
+        draw = contenders([OURS, *groups, BERT], masks, train=train, **sizes)
+        race(f"12 x EncoderBlock(768, 12), 128 x 512 skewed, {mode}", draw)
 
 
 def small() -> None:

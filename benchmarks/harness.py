@@ -8,10 +8,12 @@ import os
 import random
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from statistics import median
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from maskedlayers import lengths_to_mask
 
@@ -22,6 +24,7 @@ OURS = "maskedlayers"
 PLAIN_PRODUCT = "maskedlayers, faster product off"
 MODES = {True: "forward and backward", False: "inference"}
 MIN_ROUNDS = int(os.environ.get("ROUNDS") or 5)
+AUTOCAST = bool(os.environ.get("AUTOCAST"))
 
 
 def skewed_mask(batch: int, time: int) -> Tensor:
@@ -48,11 +51,13 @@ def step(module: nn.Module, *forwards: Callable[[], Tensor], train: bool) -> Wor
     """One step of training or of inference, on a batch that may come in several parts."""
     module.train(train)
     module.zero_grad()
+    device = torch.get_default_device().type
 
     def work() -> list[Tensor]:
         outputs = []
         for forward in forwards:
-            outputs.append(out := forward())
+            with torch.autocast(device, torch.bfloat16) if AUTOCAST else nullcontext():
+                outputs.append(out := forward())
             if train:
                 out.backward(torch.ones_like(out))
         module.zero_grad()
@@ -63,6 +68,12 @@ def step(module: nn.Module, *forwards: Callable[[], Tensor], train: bool) -> Wor
 
 def with_plain_product(work: Work) -> Work:
     return torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)(work)
+
+
+def without_cudnn(work: Work) -> Work:
+    """For a peer whose shapes are ever new, as cuDNN would build a plan for each."""
+    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    return sdpa_kernel(others)(work) if torch.get_default_device().type == "cuda" else work
 
 
 def agree(ours: object, theirs: object) -> None:

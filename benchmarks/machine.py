@@ -5,13 +5,14 @@ from statistics import median
 import torch
 import torch.nn.functional as F
 
-from benchmarks.harness import Work, measure
+from benchmarks.harness import AUTOCAST, Work, measure
 
 
 def describe(device: torch.device) -> None:
     processor = torch.cpu.get_capabilities()["cpu_name"]
     instructions, threads = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
-    print(f"torch {torch.__version__}, float32, {processor} with {instructions}, {threads} threads")
+    precision = "bfloat16 autocast" if AUTOCAST else "float32"
+    print(f"torch {torch.__version__}, {precision}, {processor} {instructions} x {threads}")
     if device.type == "cuda":
         print(f"running on {torch.cuda.get_device_name(device)}")
 

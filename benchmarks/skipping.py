@@ -18,6 +18,7 @@ from benchmarks.harness import (
     race,
     skewed_mask,
     step,
+    without_cudnn,
 )
 from maskedlayers import skip_padding, token_positions
 from maskedlayers.convert import from_transformers
@@ -80,8 +81,9 @@ def contenders(
             loss = partial(nn.functional.cross_entropy, target=batch["labels"])
             works[CONVERTED] = step(converted, lambda: loss(converted(ids, mask)), train=True)
         if not mask.all():
-            works |= {name: run(model, *in_groups(batch, n)) for name, n in SORTED.items()}
-            works |= {"flattened": run(model, flattened(batch))} if is_decoder else {}
+            forms = {name: in_groups(batch, groups) for name, groups in SORTED.items()}
+            forms |= {"flattened": [flattened(batch)]} if is_decoder else {}
+            works |= {name: without_cudnn(run(model, *parts)) for name, parts in forms.items()}
         return works
 
     mask = skewed_mask(4, 64)
@@ -96,6 +98,14 @@ def skewed(rows: int = 32, time: int = 256) -> None:
         for train, mode in MODES.items():
             draw = contenders(make(), partial(skewed_mask, rows, time), train=train)
             race(f"{name} of 6 layers and dim 384, {rows} x {time} skewed, {mode}", draw)
+
+
+def large() -> None:
+    """Large enough to fill a GPU."""
+    for train, mode in MODES.items():
+        model = transformers.BertForSequenceClassification(transformers.BertConfig())
+        draw = contenders(model, partial(skewed_mask, 128, 512), train=train)
+        race(f"BERT of 12 layers and dim 768 with dropout 0.1, 128 x 512 skewed, {mode}", draw)
 
 
 def others() -> None:
