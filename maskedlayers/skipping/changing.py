@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from maskedlayers.calling.forwards import parameters_of
+from maskedlayers.core.checks import describe
 from maskedlayers.core.runtime.internals import pytree
-from maskedlayers.core.trials import Widened, on_trial
-from maskedlayers.skipping.classes import is_changed, with_role
+from maskedlayers.core.trials import Widened, on_trial, temporarily
+from maskedlayers.skipping.classes import is_changed, is_stock, with_role
 from maskedlayers.skipping.roles import Request, serving
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -34,11 +35,11 @@ def skip_padding(model: Model) -> Model:
     torch.Size([2, 4, 12])
     """
     transformers: Any = sys.modules.get("transformers")
-    found = [] if transformers is None else [*_outermost(model, transformers.PreTrainedModel)]
-    if not found:
+    kind = () if transformers is None else transformers.PreTrainedModel
+    if not (found := [*_outermost(model, kind)]):
         raise TypeError(
             f"there is no transformers model in this {type(model).__name__}. Our own layers skip "
-            "the padding already, and convert.from_torch turns torch's into those."
+            "the padding already. For a pipeline, pass its `model`."
         )
     if int(transformers.__version__.split(".")[0]) < 5:
         raise RuntimeError(
@@ -47,11 +48,13 @@ def skip_padding(model: Model) -> Model:
         )
     with ExitStack() as undo:
         for each in found:
-            if getattr(each.config, "is_encoder_decoder", False) and each.get_encoder() is not each:
-                each = each.get_encoder()  # The decoder reads its padding only through the mask.
-            if not is_changed(each):
+            # A decoder reads the encoder's padding only through the mask.
+            inner = each.get_encoder() if getattr(each.config, "is_encoder_decoder", 0) else each
+            each = inner if isinstance(inner, kind) else each
+            layers = [*_outermost(each, transformers.GradientCheckpointingLayer)]
+            if not (is_changed(each) and any(map(is_changed, layers))):
                 _check_kind(each)
-                _change(each, transformers, undo)
+                _change(each, layers, kind, undo)
         undo.pop_all()
     return model
 
@@ -83,9 +86,9 @@ def _check_kind(model: Any) -> None:
         )
 
 
-def _change(model: Any, transformers: Any, undo: ExitStack) -> None:
+def _change(model: Any, layers: list[nn.Module], is_model: Any, undo: ExitStack) -> None:
     """Try every layer, and keep those that were seen to pack."""
-    name, is_layer = type(model).__name__, transformers.modeling_layers.GradientCheckpointingLayer
+    name = type(model).__name__
     try:
         expected, _ = _try(model)
     except Exception as error:
@@ -95,7 +98,7 @@ def _change(model: Any, transformers: Any, undo: ExitStack) -> None:
         ) from error
 
     def give_roles(layers: list[nn.Module], undo: ExitStack) -> None:
-        for part, role in _roles(model, layers, transformers.PreTrainedModel).items():
+        for part, role in _roles(model, layers, is_model).items():
             if not is_changed(part):
                 kind: Any = type(part)
                 undo.callback(setattr, part, "__class__", kind)
@@ -103,7 +106,7 @@ def _change(model: Any, transformers: Any, undo: ExitStack) -> None:
 
     try:
         with ExitStack() as trial:
-            give_roles([*_outermost(model, is_layer)], trial)
+            give_roles(layers, trial)
             _, packed = _try(model)
         give_roles(packed, undo)
         found, packed = _try(model)
@@ -111,7 +114,8 @@ def _change(model: Any, transformers: Any, undo: ExitStack) -> None:
     except Exception as error:
         raise _refusal(name, f"its layers fail on a packed row ({error!r})") from error
     if not packed:
-        raise _refusal(name, "no layer takes the usual mask to SDPA, free of hooks and other code")
+        needs = "the usual mask, SDPA, and no hook or foreign module inside"
+        raise _refusal(name, f"no layer has what that takes, which is {needs}")
     if not same:
         raise _refusal(name, "it then gives other results, so it reads the padding or counts slots")
 
@@ -129,7 +133,7 @@ def _roles(model: Any, layers: list[nn.Module], is_model: type) -> dict[nn.Modul
         inside = (_outermost(child, (is_model, *map(type, layers))) for child in part.children())
         if isinstance(part, is_model) and any(each in layers for own in inside for each in own):
             roles[part] = "stack"  # type: ignore[index]
-    if type(head := model.get_output_embeddings()) is nn.Linear:
+    if is_stock(type(model)) and type(head := model.get_output_embeddings()) is nn.Linear:
         roles[head] = "head"
     return roles
 
@@ -140,15 +144,19 @@ def _try(model: Any) -> tuple[list[Tensor], list[nn.Module]]:
     ids = 3 + torch.arange(mask.numel(), device=mask.device).view_as(mask) * 5 % 7
     causal = any(getattr(part, "is_causal", False) for part in model.modules())
     half = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in model.parameters())
+    configs = [part.config for part in model.modules() if hasattr(part, "config")]
     with (
         on_trial(model.modules()),
+        temporarily(configs, use_cache=causal, output_router_logits=False),
         torch.autocast(mask.device.type, enabled=False),
         Widened(torch.float32) if half else nullcontext(),
         serving(Request()) as request,
     ):
-        out = model(input_ids=ids, attention_mask=mask, **{"use_cache": True} if causal else {})
+        out = model(input_ids=ids, attention_mask=mask)
     leaves = [x for x in pytree.tree_leaves(out) if isinstance(x, Tensor) and x.is_floating_point()]
-    real = [x[mask.cpu() == 1] if x.ndim > 2 and x.shape[:2] == mask.shape else x for x in leaves]
+    if not leaves:
+        raise TypeError(f"it returns {describe(out)}, which holds no floats to compare")
+    real = [x[mask.cpu() == 1] if x.shape[:2] == mask.shape else x for x in leaves]
     return real, [layer for packing in request.packings for layer in packing.layers]
 
 

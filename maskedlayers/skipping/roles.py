@@ -1,8 +1,8 @@
 """What each changed module does in place of its own `forward`, which it is handed and still calls.
 
-A `model` notes what it was asked for, the `stack` inside it gives its layers a `Packing`, and each
-`layer` runs on one row of tokens. So does the vocabulary's `head`. Whatever cannot be made cheaper
-runs as before.
+A `model` notes what it was asked for. A `stack`, which is a model that holds layers, also gives
+them a `Packing`. Each `layer` then runs on one row of tokens, and so does the vocabulary's `head`.
+Whatever cannot be made cheaper runs as before.
 """
 
 from collections.abc import Callable, Iterator
@@ -27,8 +27,6 @@ Names = tuple[str, ...]
 # A packing travels in the layers' keywords, which checkpointing keeps for its second pass.
 _KEYWORD = "maskedlayers_packing"
 _POSITIONS = ("position_ids", "position_embeddings")
-# The modules of these packages treat each token alone, or were there when the model was checked.
-_KNOWN = ("torch.nn.", "transformers", "peft.")
 
 
 @dataclass
@@ -92,11 +90,11 @@ def layer(forward: Callable, names: Names, module: Any, /, *args: Any, **kwargs:
     return packing.scatter(out[0], x), *out[1:]
 
 
-def head(forward: Callable, names: Names, module: Any, /, x: Tensor) -> Tensor:
-    if (packing := _packing_behind(x)) is None:
-        return forward(module, x)
-    with faster_forms(has_faster_product(x)):
-        return packing.layout.unpack(forward(module, packing.layout.pack(x)))
+def head(forward: Callable, names: Names, module: Any, /, input: Tensor) -> Tensor:
+    if (packing := _packing_behind(input)) is None:
+        return forward(module, input)
+    with faster_forms(has_faster_product(input)):
+        return packing.layout.unpack(forward(module, packing.layout.pack(input)))
 
 
 def language_loss(own: Callable, logits: Tensor, labels: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -120,10 +118,12 @@ def _packing_behind(x: Tensor) -> Packing | None:
 
 def _read_request(module: Any, given: dict[str, Any]) -> Request:
     outer = _request.get() or Request()
-    if not outer.may_skip or _needs_every_slot(module.config, given):
-        return Request(may_skip=False)
     labels = [given.get("labels"), given.get("shift_labels")]
     marked = [each != -100 for each in labels if isinstance(each, Tensor)]
+    keep = given.get("logits_to_keep")  # With it, labels no longer line up with the slots.
+    chooses_logits = isinstance(keep, Tensor) or (keep and marked)
+    if not outer.may_skip or chooses_logits or _needs_every_slot(module.config, given):
+        return Request(may_skip=False)
     # A decoder's classifier finds each row's last token by its id, whatever the mask says.
     ids, pad = given.get("input_ids"), getattr(module.config, "pad_token_id", None)
     if hasattr(module, "score") and isinstance(ids, Tensor) and pad is not None:
@@ -139,8 +139,7 @@ def _needs_every_slot(config: Any, given: dict[str, Any]) -> bool:
         if getattr(config, name, False) if given.get(name) is None else given[name]:
             return True
     caches = filter(_is_cache, given.values())
-    has_past = any(not _is_plain_cache(cache) or cache.get_seq_length() for cache in caches)
-    return has_past or isinstance(given.get("logits_to_keep"), Tensor)
+    return any(not _is_plain_cache(cache) or cache.get_seq_length() for cache in caches)
 
 
 def _can_pack(module: nn.Module, names: Names, given: dict[str, Any], packing: Packing) -> bool:
@@ -159,10 +158,11 @@ def _can_pack(module: nn.Module, names: Names, given: dict[str, Any], packing: P
 
 
 def _is_known(part: nn.Module, module: nn.Module) -> bool:
-    """Whether it is safe to show this part of a layer the packed row."""
+    """Whether this part of a layer treats each token alone, or was there for the check."""
     home = home_of(type(part))
-    known = home.startswith(_KNOWN) or home == home_of(type(module)) or isinstance(part, nn.Linear)
-    return known and not is_hooked(part)
+    is_adapter = home.startswith("peft.") and ("base_layer" in part._modules or not part._modules)
+    checked = home.startswith(("torch.nn.", "transformers")) or home == home_of(type(module))
+    return (checked or is_adapter or isinstance(part, nn.Linear)) and not is_hooked(part)
 
 
 def _packed(name: str, value: Any, packing: Packing) -> Any:

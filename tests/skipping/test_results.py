@@ -62,6 +62,37 @@ def test_a_next_token_loss_outside_the_model_is_the_same(padding):
     close(*(F.cross_entropy(each, labels[:, 1:]) for each in logits))
 
 
+@each_padding
+def test_labels_may_come_with_the_last_logits_alone(padding):
+    given = batch(padding) | {"logits_to_keep": 20}
+    given["labels"] = given["input_ids"][:, -20:]
+    close(*(each(**given).loss for each in pair("llama", "language")))
+
+
+class TwoPasses(transformers.LlamaForCausalLM):
+    """It takes no other keywords, and gives a float for each token."""
+
+    def forward(self, input_ids, attention_mask, unmasked=False):
+        hidden = self.model(input_ids, attention_mask)[0]
+        return self.lm_head(self.model(input_ids)[0] if unmasked else hidden)[..., 0]
+
+
+def test_a_subclass_skips_and_may_use_its_head_as_it_likes():
+    model, given = TwoPasses(plain("llama", "base").config).eval(), batch(labels=False)
+    expected = model(**given)[MASKS["left"]], model(**given, unmasked=True)
+    with rows_seen(ml.skip_padding(model)) as seen:
+        found = model(**given)[MASKS["left"]]
+    close((found, model(**given, unmasked=True)), expected)
+    assert max(seen) < 100
+
+
+def test_a_multimodal_model_skips_in_its_text_layers():
+    (model, twin), given = pair("gemma3", "language"), batch()
+    with rows_seen(model) as seen:
+        close(model(**given).loss, twin(**given).loss)
+    assert max(seen) < 100
+
+
 def test_a_classifier_may_find_its_last_token_in_the_padding():
     given = batch("right", labels=False)
     given["input_ids"][1, :20] = 5

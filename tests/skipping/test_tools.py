@@ -112,6 +112,32 @@ def test_trainer_takes_the_same_steps(tmp_path):
     assert min(seen) < 40 and not torch.allclose(twin.lm_head.weight, start)
 
 
+def test_an_adapter_that_wraps_a_whole_attention_runs_as_before():
+    def tuned(model):
+        torch.manual_seed(1)
+        config = peft.AdaptionPromptConfig(adapter_len=2, adapter_layers=1, task_type="CAUSAL_LM")
+        return peft.get_peft_model(model, config)
+
+    given = batch()
+    close(*(tuned(each)(**given).loss for each in pair("llama", "language")))
+
+
+def test_a_class_that_is_patched_later_is_followed(monkeypatch):
+    (model, twin), given = pair("llama", "language"), batch()
+    kind, before = type(twin.model.layers[0]), twin(**given).loss
+    own = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda *args, **kwargs: 2 * own(*args, **kwargs))
+    assert_same_and_cheaper(model, twin, given)
+    assert not torch.allclose(twin(**given).loss, before)
+
+
+def test_a_model_that_is_built_from_a_changed_class_can_be_changed():
+    model, twin = pair("llama", "language")
+    fresh = type(model)(twin.config).eval()
+    fresh.load_state_dict(twin.state_dict())
+    assert_same_and_cheaper(ml.skip_padding(fresh), twin, batch())
+
+
 def test_threads_share_a_model():
     (model, twin), inputs = pair("gpt2", "language"), [batch(each) for each in MASKS] * 4
     with ThreadPoolExecutor(3) as pool:
@@ -186,6 +212,11 @@ class MeanOfAllSlots(transformers.BertModel):
         return super().forward(*args, **kwargs).last_hidden_state.mean(1)
 
 
+class Predicting(MeanOfAllSlots):
+    def forward(self, *args, **kwargs):
+        return super().forward(*args, **kwargs).argmax(1)
+
+
 def t5():
     config = transformers.T5Config(vocab_size=64, d_model=8, d_ff=8, num_layers=1)
     return transformers.T5ForConditionalGeneration(config)
@@ -199,6 +230,7 @@ REFUSED = {
     "eager": (eager, "set_attn_implementation"),
     "offloaded": (offloaded, "before accelerate"),
     "reads padding": (lambda: MeanOfAllSlots(plain("bert", "base").config), "other results"),
+    "no floats": (lambda: Predicting(plain("bert", "base").config), "no floats to compare"),
     "half": (lambda: MeanOfAllSlots(plain("bert", "base").config).bfloat16(), "other results"),
 }
 
