@@ -139,6 +139,13 @@ def _refuse_token_axis(module: Any, axes: int | None) -> int | None:
     return axes if keeps_axes else None
 
 
+def check_branch(module: nn.Module, owner: str) -> None:
+    """`check_layer`, for a part whose output is added to its input."""
+    check_layer(module)
+    if ends_time(module):
+        raise TypeError(f"{type(module).__name__} ends the time axis: put it after {owner}")
+
+
 def check_layer(module: nn.Module) -> None:
     """Refuse a module that neither takes the mask nor is known to do without it."""
     if not isinstance(module, nn.Module):

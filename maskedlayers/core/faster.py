@@ -7,7 +7,7 @@ checkpoint inside would draw other numbers in its second pass.
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -25,30 +25,24 @@ _FEW_TOKENS, _SLICE, _LARGE_WEIGHT, _LARGE_PRODUCT = 64, 64, 65_000, 100_000_000
 _LARGE_GELU, _LARGE_DROPOUT = 100_000, 5_000
 _TORCHS_LINEAR, _TORCHS_GELU, _PLAIN = F.linear, F.gelu, {Tensor, nn.Parameter, type(None)}
 
+_CPU = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
 # There, torch's dropout draws one number at a time.
-_AMD = hasattr(torch.cpu, "get_capabilities") and "AMD" in torch.cpu.get_capabilities().get(
-    "cpu_name", ""
-)
+_AMD = "AMD" in _CPU.get("cpu_name", "")
 # There, a convolution does a product twice as fast as torch's BLAS, which leaves AVX-512 unused.
 _AMD_WITH_AVX512 = _AMD and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def run_faster(module: nn.Module, x: Tensor) -> Tensor:
-    """`module(x)`, in a faster form if it is a linear layer, a GELU, a dropout or such a series."""
+    """`module(x)`, in a faster form if it is a linear layer, a GELU or a dropout."""
     kind, sizes = type(module), module.__dict__
     if "in_features" in sizes:
-        shape = sizes.get("out_features", 0), sizes["in_features"]
-        if kind is nn.Linear and _compiles_faster(x, *shape) and not is_altered(module):
+        if kind is nn.Linear and _compiles_faster(x, module.weight) and not is_altered(module):
             return _product_in_a_graph(x, module.weight, module.bias)
-        swaps = _product_form(x, *shape) is not None
+        swaps = _product_form(x, sizes.get("out_features", 0), sizes["in_features"]) is not None
     elif kind is nn.Dropout and is_idle(module):
         return x
     elif kind is nn.Dropout and has_faster_dropout(x) and not is_altered(module):
         return dropout(x, sizes["p"])
-    elif kind is nn.Sequential and not is_altered(module):
-        for part in cast(nn.Sequential, module):
-            x = run_faster(part, x)
-        return x
     else:
         swaps = kind is nn.GELU and _is_large_gelu(x)
     with faster_forms(swaps):
@@ -62,7 +56,7 @@ def is_idle(module: nn.Module) -> bool:
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """`F.linear`, for a weight that has no module."""
-    if _compiles_faster(x, *weight.shape):
+    if _compiles_faster(x, weight):
         return _product_in_a_graph(x, weight, None)
     with faster_forms(_product_form(x, *weight.shape) is not None):
         return F.linear(x, weight)
@@ -168,16 +162,14 @@ def _in_slices(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 # A compiled graph does not know the number of tokens, so it leaves the choice to an operator.
 
 
-def _compiles_faster(x: Tensor, outputs: int, inputs: int) -> bool:
-    if not (_AMD_WITH_AVX512 and outputs * inputs >= _LARGE_WEIGHT and is_compiled_for_cpu(x)):
+def _compiles_faster(x: Tensor, weight: Any) -> bool:
+    if not (_AMD_WITH_AVX512 and is_compiled_for_cpu(x) and type(weight) in _PLAIN):
         return False
     plain = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return plain and x.shape[-1] == inputs
+    return plain and weight.numel() >= _LARGE_WEIGHT and x.shape[-1] == weight.shape[1]
 
 
 def _product_in_a_graph(x: Tensor, weight: Any, bias: Any) -> Tensor:
-    if {type(weight), type(bias)} - _PLAIN:  # A quantized weight has a product of its own.
-        return F.linear(x, weight, bias)
     return _product(x.reshape(-1, x.shape[-1]), weight, bias).reshape(*x.shape[:-1], len(weight))
 
 

@@ -61,7 +61,7 @@ def masked_mean(x: Tensor, mask: Mask = None) -> Tensor:
     tensor([[3.]])
     """
     if (real := mask_in_place(mask, x)) is None:
-        return reductions.mean(x, as_layout(mask, x))
+        return reductions.total(x, layout := as_layout(mask, x)) / layout.sequences.divisors
     real = real.unsqueeze(2)
     return torch.where(real, widen(x), 0).sum(1) / real.sum(1).clamp(min=1)
 

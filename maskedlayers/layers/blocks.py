@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from maskedlayers.calling.base import MaskedLayer
 from maskedlayers.calling.call import Call
-from maskedlayers.calling.parts import check_layer, ends_time, takes_context
+from maskedlayers.calling.parts import check_branch, takes_context
 from maskedlayers.core.batch.layout import Mask
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_features
@@ -98,9 +98,7 @@ class Block(MaskedLayer):
             self._check(part)
 
     def _check(self, part: nn.Module) -> None:
-        check_layer(part)
-        if ends_time(part):
-            raise TypeError(f"{type(part).__name__} ends the time axis: put it after the block")
+        check_branch(part, "the block")
         for layer in part.modules():
             if getattr(layer, "sees_future", False) and not self._attention.sees_future:
                 raise TypeError(

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from maskedlayers.calling.base import MaskedLayer
 from maskedlayers.calling.call import Call
-from maskedlayers.calling.parts import check_layer, ends_time, unwrap
+from maskedlayers.calling.parts import check_branch, check_layer, ends_time, unwrap
 from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_features
@@ -137,9 +137,7 @@ class Residual(MaskedSequential):
 
     def _check(self, layers: Iterable[Any]) -> None:
         for layer in layers:
-            check_layer(layer)
-            if ends_time(layer):
-                raise TypeError(f"{type(layer).__name__} ends the time axis: put it after Residual")
+            check_branch(layer, "Residual")
 
     def __iadd__(self, other: nn.Sequential) -> MaskedSequential:  # type: ignore[override]
         return self + other  # Extending in place would put the new layers inside the branch.

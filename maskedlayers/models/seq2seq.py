@@ -1,5 +1,7 @@
 """An encoder-decoder transformer, which writes one sequence of ids from another."""
 
+from collections.abc import Callable
+
 from torch import Tensor, nn
 
 from maskedlayers import (
@@ -48,20 +50,15 @@ class Seq2Seq(MaskedLayer):
             cross_attention = CrossAttention(dim, num_heads, dropout=dropout)
             return DecoderBlock(dim, num_heads, dropout=dropout, cross_attention=cross_attention)
 
+        def stack(block: Callable[[], nn.Module]) -> MaskedSequential:
+            positions = LearnedPositions(max_length, dim)
+            blocks = [block() for _ in range(num_layers)]
+            return MaskedSequential(positions, nn.Dropout(dropout), *blocks, nn.LayerNorm(dim))
+
         self.max_length = max_length
         self.embedding = TokenEmbedding(vocab_size, dim, std=0.02)
-        self.encoder = MaskedSequential(
-            LearnedPositions(max_length, dim),
-            nn.Dropout(dropout),
-            *(EncoderBlock(dim, num_heads, dropout=dropout) for _ in range(num_layers)),
-            nn.LayerNorm(dim),
-        )
-        self.decoder = MaskedSequential(
-            LearnedPositions(max_length, dim),
-            nn.Dropout(dropout),
-            *(decoder_block() for _ in range(num_layers)),
-            nn.LayerNorm(dim),
-        )
+        self.encoder = stack(lambda: EncoderBlock(dim, num_heads, dropout=dropout))
+        self.decoder = stack(decoder_block)
 
     def encode(self, tokens: Tensor, mask: Tensor | Layout | None = None) -> Tensor:
         """The source's ids to one vector for each, (batch, time, dim)."""

@@ -16,6 +16,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from maskedlayers.core.runtime.internals import COMPILER
+from maskedlayers.core.trials import temporarily
 
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, set)  # A subclass may not let us refill it.
 
@@ -93,9 +94,7 @@ def without_tf32() -> Iterator[None]:
         except RuntimeError:  # torch refuses to read these once its newer switches have been used.
             owners = [s for s in (matmul, cudnn.conv, cudnn.rnn) if s.fp32_precision == "tf32"]
             name, off = "fp32_precision", "ieee"
-        for owner in owners:
-            undo.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, off)
+        undo.enter_context(temporarily(owners, **{name: off}))
         yield
 
 

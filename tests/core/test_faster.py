@@ -319,8 +319,6 @@ LEVEL = {
     "feed_forward": lambda: ml.FeedForward(8),
     "gated": lambda: ml.GatedFeedForward(8, activation=nn.GELU()),
     "stack": lambda: ml.MaskedSequential(*mlp()),
-    "nested": lambda: ml.MaskedSequential(mlp()),
-    "tokenwise": lambda: ml.Tokenwise(mlp()),
 }
 
 

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from einops import repeat
 from torch import Tensor
 
 from maskedlayers.core.attention.flash import MOST_ROWS, has_flash
@@ -46,7 +45,7 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Option
 
 def _written_out(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
     """With dropout, torch's CPU kernel builds every score too."""
-    k, v = _for_each_head(k, q.shape[1]), _for_each_head(v, q.shape[1])
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     scores = (widen(q) * (options.scale or q.shape[3] ** -0.5)) @ widen(k).mT
     if options.is_causal:
         mask = torch.ones(scores.shape[2:], dtype=torch.bool, device=q.device).tril()
@@ -66,12 +65,11 @@ def _on_an_accelerator(
 
     # Of the fused kernels only flash takes grouped heads, and the others would pass them on to the
     # quadratic one.
-    heads, group = q.shape[1], q.shape[1] // k.shape[1]
-    if group > 1 and not options.is_causal:
+    if (group := q.shape[1] // k.shape[1]) > 1 and not options.is_causal:
         q, mask = _folded(q, mask, group)
         return sdpa(q, k, v, mask, options).unflatten(2, (group, -1)).flatten(1, 2)
     if group > 1 and not has_flash(q):
-        k, v = _for_each_head(k, heads), _for_each_head(v, heads)
+        k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
     if mask is None:
         return _fused(q, k, v, mask, options)
 
@@ -100,8 +98,3 @@ def _at_safe_widths(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: Opti
         mask = mask if mask.shape[2] == 1 else F.pad(mask, (0, 0, 0, spare), value=True)
         return _fused(F.pad(q, (0, 0, 0, spare)), k, v, mask, options)[:, :, :-spare]
     return _fused(q, k, v, mask, options)
-
-
-def _for_each_head(x: Tensor, heads: int) -> Tensor:
-    pattern = "rows shared time dim -> rows (shared group) time dim"
-    return x if x.shape[1] == heads else repeat(x, pattern, group=heads // x.shape[1])

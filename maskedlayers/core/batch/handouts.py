@@ -28,13 +28,13 @@ def note(mask: Tensor, origin: tuple = (None, None, None)) -> Tensor:
     return mask
 
 
-def is_ours(mask: Tensor) -> bool:
+def was_handed_out(mask: Tensor) -> bool:
     return _takes_notes(mask) and hasattr(mask.untyped_storage(), "origin")
 
 
 def layout_behind(mask: Tensor) -> Any:
     """The layout that `mask` is a copy of, or None if there is none or it has been edited."""
-    if not is_ours(mask):
+    if not was_handed_out(mask):
         return None
     layout, original, version = vars(mask.untyped_storage())["origin"]
     whole = layout is not None and mask.shape == original.shape and mask.is_contiguous()

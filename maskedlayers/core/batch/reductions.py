@@ -65,7 +65,3 @@ def _tokens_at(x: Tensor, slots: Tensor) -> Tensor:
     if is_traced() or len(tokens) == 0:  # Slot 0 must exist, even in an empty batch.
         tokens = F.pad(tokens, (0, 0, 0, 1))
     return tokens.index_select(0, slots)
-
-
-def mean(x: Tensor, layout: Layout) -> Tensor:
-    return total(x, layout) / layout.sequences.divisors

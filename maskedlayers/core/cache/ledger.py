@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.reading import as_layout_now
 from maskedlayers.core.cache.contexts import Context, copy_of, stamp
-from maskedlayers.core.cache.states import Keys, Past, Summary
+from maskedlayers.core.cache.states import Keys, Past
 from maskedlayers.core.cache.steps import Pause, Step
 from maskedlayers.core.checks import check_values
 from maskedlayers.core.runtime.modes import is_in_backward, is_readable
@@ -67,10 +67,8 @@ class Ledger:
             return self.pasts[layer]
         return Past(torch.zeros_like(layout.sequences.lengths))
 
-    def advance(
-        self, layer: nn.Module, layout: Layout, past: Past, state: Keys | Summary | None = None
-    ) -> None:
-        """Count a chunk after the `past` of `layer`, and keep its new `state`."""
+    def advance(self, layer: nn.Module, layout: Layout, past: Past, state: Any = None) -> None:
+        """Count a chunk after the `past` of `layer`, and keep its new `Keys` or `Summary`."""
         if is_in_backward():
             raise ValueError(
                 "activation checkpointing would feed this chunk to the cache a second time. "
