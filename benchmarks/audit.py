@@ -1,7 +1,7 @@
 """Audit stock transformers architectures, tiny and random, for padding leaks.
 
 Each verdict of `check_padding` is held against the truth: every row run alone, in float64.
-Prints the table in docs/debugging.md, and fails if the two disagree.
+Prints the verdicts of docs/debugging.md, and fails if the two disagree.
 """
 
 import argparse

@@ -38,7 +38,16 @@ SUFFIXES = ["", ".functional", ".models", ".testing", ".convert", ".plot"]
 MODULES = [import_module(project + suffix) for suffix in SUFFIXES]
 PUBLIC = {name for module in MODULES for name in module.__all__}
 
-FOR_OUR_LAYERS = {"real", "gather", "is_right_padded", "packed", "by_row", "like", "resized"}
+FOR_OUR_LAYERS = {
+    "real",
+    "gather",
+    "is_right_padded",
+    "cleared",
+    "packed",
+    "by_row",
+    "like",
+    "resized",
+}
 
 
 def navigation(readme: str) -> str:

@@ -65,7 +65,7 @@ class Decoder:
             run = partial(self._logits, self._uncompiled)  # The probe is not worth compiling.
             probe(self._uncompiled, run, self.tokens, self.mask, self._longest)
         logits = self.feed(self.tokens, self.mask)
-        if any(p in self.cache and getattr(p, "stride", (1,)) != (1,) for p in self._parts):
+        if any(getattr(part, "stride", (1,)) != (1,) for part in self.cache.ledger.pasts):
             raise TypeError("a strided layer gives some tokens no logits, so it cannot generate")
         return logits
 

@@ -194,7 +194,8 @@ class SelfAttention(Attention):
 class CausalSelfAttention(SelfAttention):
     """`SelfAttention` in which a token sees only itself and earlier ones. It takes a `KVCache`.
 
-    On one sequence, this is all that it computes:
+    The `options` are those of `SelfAttention`: `dropout`, `num_kv_heads`, `head_dim`, `window`,
+    `rotary`, `bias`, `scale` and `score_bias`. Without them, this is all that it computes:
 
     >>> layer, x = CausalSelfAttention(dim=8, num_heads=2), torch.randn(1, 5, 8)
     >>> def heads(projection):  # (batch, time, dim) to (batch, heads, time, head_dim)
@@ -217,32 +218,9 @@ class CausalSelfAttention(SelfAttention):
     sees_future = False
 
     def __init__(
-        self,
-        dim: int,
-        num_heads: int,
-        *,
-        dropout: float = 0.0,
-        cached_length: int = 512,
-        num_kv_heads: int | None = None,
-        head_dim: int | None = None,
-        window: int | None = None,
-        rotary: nn.Module | None = None,
-        bias: bool = True,
-        scale: float | None = None,
-        score_bias: ScoreBias | None = None,
+        self, dim: int, num_heads: int, *, cached_length: int = 512, **options: Any
     ) -> None:
-        super().__init__(
-            dim,
-            num_heads,
-            dropout=dropout,
-            num_kv_heads=num_kv_heads,
-            head_dim=head_dim,
-            window=window,
-            rotary=rotary,
-            bias=bias,
-            scale=scale,
-            score_bias=score_bias,
-        )
+        super().__init__(dim, num_heads, **options)
         check_sizes(0, cached_length=cached_length)
         if cached_length > MAX_CACHED_LENGTH:
             raise ValueError(

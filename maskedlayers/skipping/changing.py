@@ -92,10 +92,8 @@ def _change(model: Any, layers: list[nn.Module], is_model: Any, undo: ExitStack)
     try:
         expected, _ = _try(model)
     except Exception as error:
-        raise ValueError(
-            f"skip_padding could not run this {name} on input_ids and an attention_mask, to check "
-            f"itself: {error!r}. Mend that, or pass the text model that is inside it."
-        ) from error
+        cause = f"the check cannot run it on input_ids and an attention_mask ({error!r})"
+        raise _refusal(name, cause) from error
 
     def give_roles(layers: list[nn.Module], undo: ExitStack) -> None:
         for part, role in _roles(model, layers, is_model).items():
@@ -123,7 +121,7 @@ def _change(model: Any, layers: list[nn.Module], is_model: Any, undo: ExitStack)
 def _refusal(name: str, cause: str) -> ValueError:
     return ValueError(
         f"this {name} cannot skip its padding, and is left as it was: {cause}. MPNet and T5 skip "
-        "it once converted with convert.from_transformers. For others, sort the batch by length."
+        "it once converted with convert.from_transformers. For others, try the text model inside."
     )
 
 

@@ -70,14 +70,12 @@ def _on_an_accelerator(
         return sdpa(q, k, v, mask, options).unflatten(2, (group, -1)).flatten(1, 2)
     if group > 1 and not has_flash(q):
         k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
-    if mask is None:
-        return _fused(q, k, v, mask, options)
 
-    if mask.requires_grad and not q.requires_grad:  # One kernel would then read out of bounds.
-        q = q + mask[..., :0].sum()
+    if mask is not None and mask.requires_grad and not q.requires_grad:
+        q = q + mask[..., :0].sum()  # Or else one kernel would read out of bounds.
     # Dropout counts too, as checkpointing may run the first pass without gradients.
     trains = options.dropout_p or q.requires_grad or k.requires_grad or v.requires_grad
-    if trains and not is_traced():
+    if mask is not None and trains and not is_traced():
         return _at_safe_widths(q, k, v, mask, options)
     return _fused(q, k, v, mask, options)
 

@@ -166,9 +166,6 @@ class KVCache:
         """
         return self.ledger.once(layer, compute, context, mask)
 
-    def __contains__(self, layer: nn.Module) -> bool:
-        return layer in self.ledger.pasts
-
     def __copy__(self) -> "KVCache":
         """A separate cache for the same model."""
         twin = KVCache(self.forget)

@@ -44,6 +44,4 @@ def is_altered(module: nn.Module) -> bool:
 
 def is_watched(module: nn.Module) -> bool:
     """Whether it `is_altered`, or any module inside it is."""
-    if is_altered(module):
-        return True
-    return len(module._modules) > 0 and any(is_watched(part) for part in module.children())
+    return any(is_altered(part) for part in module.modules())
