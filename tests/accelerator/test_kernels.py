@@ -1,6 +1,7 @@
 """What CUDA's kernels cannot take never reaches them, and the results stay those of the CPU."""
 
 import copy
+import re
 from unittest import mock
 
 import pytest
@@ -108,14 +109,16 @@ def test_only_an_upload_to_mps_blocks():
 
 
 def compiled_calls(layer, mask):
-    """The calls in a graph compiled for a device other than the CPU, and their masks' shapes."""
+    """The attention calls in a graph compiled for a device other than the CPU, and their masks' shapes."""
     graphs = []
     torch.compiler.reset()
     compiled = torch.compile(
         layer.to("meta"), fullgraph=True, backend=lambda g, _: graphs.append(g) or g
     )
     compiled(torch.empty(5, 7, 8, device="meta"), mask.to("meta"))
-    nodes = [node for node in graphs[0].graph.nodes if "atten" in str(node.target)]
+    nodes = [
+        node for node in graphs[0].graph.nodes if re.search("attention|attend", str(node.target))
+    ]
     masks = [node.args[3] and node.args[3].meta["example_value"].shape for node in nodes]
     return [node.target for node in nodes], masks
 
