@@ -109,7 +109,7 @@ def test_only_an_upload_to_mps_blocks():
 
 
 def compiled_calls(layer, mask):
-    """The attention calls in a graph compiled for a device other than the CPU, and their masks' shapes."""
+    """The attention calls in a graph compiled off the CPU, and their masks' shapes."""
     graphs = []
     torch.compiler.reset()
     compiled = torch.compile(
