@@ -13,6 +13,8 @@ from maskedlayers.testing import LeakError, check_padding
 
 pytestmark = pytest.mark.filterwarnings("ignore:the random code", "ignore:Support for mismatched")
 PAGE = (Path(__file__).parents[2] / "docs" / "debugging.md").read_text("utf-8")
+ROWS = re.findall(r"^\| (.*) \| (.*) \| (.*) \|$", PAGE, re.MULTILINE)
+VERDICTS = {name: sides for names, *sides in ROWS for name in names.split("; ")}
 
 
 @pytest.mark.parametrize(
@@ -29,7 +31,7 @@ PAGE = (Path(__file__).parents[2] / "docs" / "debugging.md").read_text("utf-8")
 )
 def test_the_verdict_agrees_with_the_rows_alone_and_the_docs(name, side, culprit):
     assert audit(name, side) == (culprit, culprit is not None)
-    right, left = re.findall(rf"^\| {name} \| (.*) \| (.*) \|$", PAGE, re.MULTILINE)[0]
+    right, left = VERDICTS[name]
     assert {"right": right, "left": left}[side] == (f"`{culprit}`" if culprit else "clean")
 
 
