@@ -52,6 +52,7 @@ def parameters_of(method: Callable) -> tuple[str, ...]:
 def mask_keyword(forward: Callable) -> str | None:
     """The name of a bound `forward`'s mask, unless a stack may simply pass it second."""
     parameters = inspect.signature(forward).parameters
-    mask = next((name for name in (*MASK_NAMES, *INVERTED_NAMES) if name in parameters), None)
+    masks = [name for name in (*MASK_NAMES, *INVERTED_NAMES) if name in parameters]
+    mask = masks[0] if masks else None
     positional = [p.name for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
     return None if mask in MASK_NAMES and positional[1:2] == [mask] else mask

@@ -185,6 +185,8 @@ def test_torchs_loss_modules_work_as_they_are_built(loss):
 def test_a_weighted_loss_compiles(form):
     torch.compiler.reset()
     logits, ids, loss = torch.randn(5, 7, 4), torch.randint(4, (5, 7)), form(**OPTIONS["both"])
+    if isinstance(loss, partial) and torch.__version__ < (2, 7):
+        pytest.skip("the compiler cannot look into a partial there")
     compiled = torch.compile(masked_loss, fullgraph=True, backend="aot_eager")
     close(compiled(loss, logits, ids, HOLES), loss(logits[HOLES], ids[HOLES]))
 

@@ -148,6 +148,8 @@ def test_threads_share_a_model():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("how", ["compile", "compile each layer", "export"])
 def test_it_compiles_and_exports_as_before(how):
+    if how != "export" and torch.__version__ < (2, 7):
+        pytest.skip("transformers' own layers are not one graph there")
     torch.compiler.reset()
     (model, twin), given = pair("llama", "language"), batch(labels=False) | {"use_cache": False}
     if how == "compile":
