@@ -242,7 +242,9 @@ MISTAKES = {
     "a count": lambda self, x, mask, cache: self.conv(counting(self, x, mask, cache), mask),
     "state": lambda self, x, mask, cache: self.rnn.forward_with_state(x, mask)[0],
     "weights": lambda self, x, *_: self.block.attention.attention_weights(x)[:, 0] @ x,
-    "a bias": lambda self, x, mask, cache: self.cross(x, mask, context=torch.ones(len(x), 2, 8)),
+    "a bias": lambda self, x, mask, cache: (
+        x + self.cross(x, mask, context=torch.ones(len(x), 2, 8))
+    ),
     "a call with a cache ends the pause": resumed,
 }
 
