@@ -187,7 +187,8 @@ class SelfAttention(Attention):
         """`project`, on the real tokens and on their positions after any past."""
         if cache is None:
             refuse_in_a_step(self)
-        own = layout.sequences.positions if cache is None else cache.ledger.positions(self, layout)
+        chunk = layout.sequences
+        own = chunk.positions if cache is None else cache.ledger.past(self, layout).positions(chunk)
         return self.project(layout.pack(x), own.clone())
 
 
@@ -248,7 +249,7 @@ class CausalSelfAttention(SelfAttention):
         return self._attend((q, k, v), layout, layout, self._scoring())
 
     def _scoring(self, **more: Any) -> Scoring:
-        return super()._scoring(causal=True, causal_mask=self._intact_mask)
+        return super()._scoring(causal=True, causal_mask=self._intact_mask, **more)
 
     def _intact_mask(self, device: torch.device) -> Tensor:
         """The buffer, if it is still as we built it, and otherwise a new one."""

@@ -176,9 +176,9 @@ def _advance(
         if max_length is not None and is_eager() and sequences.width <= max_length:
             return positions
     else:
-        positions = cache.ledger.positions(layer, layout)
-        cache.ledger.advance(layer, layout, cache.ledger.past(layer, layout))
-        lengths = cache.ledger.pasts[layer].lengths
+        past = cache.ledger.past(layer, layout)
+        cache.ledger.advance(layer, layout, past)
+        positions, lengths = past.positions(sequences), cache.ledger.pasts[layer].lengths
     if max_length is None or (
         is_readable(lengths) and max(lengths.tolist(), default=0) <= max_length
     ):

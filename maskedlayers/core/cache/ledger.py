@@ -84,11 +84,6 @@ class Ledger:
         self.device, self.output = layout.device, layout
         self.check_counts()
 
-    def positions(self, layer: nn.Module, layout: Layout) -> Tensor:
-        """Those of a chunk's tokens, (tokens,), counting on from what `layer` has seen."""
-        chunk = layout.sequences
-        return chunk.clear(chunk.continued(self.past(layer, layout).lengths))
-
     def add_keys(
         self, layer: nn.Module, layout: Layout, k: Tensor, v: Tensor, window: int | None
     ) -> tuple[Keys, Past]:

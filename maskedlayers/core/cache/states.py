@@ -116,3 +116,7 @@ class Past(NamedTuple):
     """`Keys`, a `Summary`, or None."""
     turns: int = 0
     """The chunks that it has seen."""
+
+    def positions(self, chunk: Sequences) -> Tensor:
+        """Those of the next chunk's tokens, (tokens,), counting on from this past."""
+        return chunk.clear(chunk.continued(self.lengths))
