@@ -86,7 +86,7 @@ def _check_kind(model: Any) -> None:
         )
 
 
-def _change(model: Any, layers: list[nn.Module], is_model: Any, undo: ExitStack) -> None:
+def _change(model: Any, layers: list[nn.Module], model_class: Any, undo: ExitStack) -> None:
     """Try every layer, and keep those that were seen to pack."""
     name = type(model).__name__
     try:
@@ -96,7 +96,7 @@ def _change(model: Any, layers: list[nn.Module], is_model: Any, undo: ExitStack)
         raise _refusal(name, cause) from error
 
     def give_roles(layers: list[nn.Module], undo: ExitStack) -> None:
-        for part, role in _roles(model, layers, is_model).items():
+        for part, role in _roles(model, layers, model_class).items():
             if not is_changed(part):
                 kind: Any = type(part)
                 undo.callback(setattr, part, "__class__", kind)
@@ -125,11 +125,11 @@ def _refusal(name: str, cause: str) -> ValueError:
     )
 
 
-def _roles(model: Any, layers: list[nn.Module], is_model: type) -> dict[nn.Module, str]:
+def _roles(model: Any, layers: list[nn.Module], model_class: type) -> dict[nn.Module, str]:
     roles: dict[nn.Module, str] = {model: "model"} | dict.fromkeys(layers, "layer")
     for part in model.modules():
-        inside = (_outermost(child, (is_model, *map(type, layers))) for child in part.children())
-        if isinstance(part, is_model) and any(each in layers for own in inside for each in own):
+        inside = (_outermost(child, (model_class, *map(type, layers))) for child in part.children())
+        if isinstance(part, model_class) and any(each in layers for own in inside for each in own):
             roles[part] = "stack"  # type: ignore[index]
     if is_stock(type(model)) and type(head := model.get_output_embeddings()) is nn.Linear:
         roles[head] = "head"

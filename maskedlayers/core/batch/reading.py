@@ -97,9 +97,8 @@ def _read(mask: Tensor, name: str, wait: bool, refuse_causal: bool = False) -> L
 def _refuse_causal(values: Tensor, given: Tensor, name: str) -> None:
     if values.shape[0] == values.shape[1] >= _STAIRCASE:
         triangle = torch.ones_like(values).tril()  # In torch's layers, True is the other triangle.
-        if (values.equal(triangle) or values.equal(~triangle)) and not handouts.was_handed_out(
-            given
-        ):
+        is_causal = values.equal(triangle) or values.equal(~triangle)
+        if is_causal and not handouts.was_handed_out(given):
             raise ValueError(
                 f"{name} looks like a causal mask, but a mask only marks padding. Leave it out: "
                 "causality is built in to CausalSelfAttention, DecoderBlock and GPT. If the rows "

@@ -1,4 +1,4 @@
-"""Every private name of torch's or Python's that we use, each with why no public one will do.
+"""Our calls into the private parts of torch and Python, each with why no public one will do.
 
 Those that only a compiler needs are looked up when it runs, so eager use does not need them.
 """

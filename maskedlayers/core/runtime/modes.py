@@ -21,7 +21,7 @@ _LAZY_DEVICES = ("xla", "lazy")
 
 def is_traced() -> bool:
     """Whether this thread records a graph, so that a branch on a size would be baked into it."""
-    return is_dynamo_compiling() or has_fake_mode() if is_compiling() else is_jit_tracing()
+    return (is_dynamo_compiling() or has_fake_mode()) if is_compiling() else is_jit_tracing()
 
 
 def is_exported() -> bool:
