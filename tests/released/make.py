@@ -9,6 +9,7 @@ import io
 import lzma
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
@@ -23,10 +24,30 @@ TOKENS = torch.tensor([[1, 2, 3, 4, 0], [0, 4, 0, 2, 1]])
 DOCUMENTS = torch.tensor([[1, 1, 2, 2, 2], [0, 1, 0, 1, 2]])
 
 
-def converted(kind, auto, **options):
+def source(kind, auto, **options):
     sizes = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 5}
-    config = transformers.AutoConfig.for_model(kind, max_position_embeddings=8, **sizes, **options)
-    return from_transformers(auto.from_config(config))
+    sizes |= {"max_position_embeddings": 8}
+    return auto.from_config(transformers.AutoConfig.for_model(kind, **sizes | options))
+
+
+def converted(kind, auto, **options):
+    return from_transformers(source(kind, auto, **options))
+
+
+def skipping():
+    """Between them, their modules play every role."""
+    sizes = {"vocab_size": 12, "intermediate_size": 4}
+    llama = source("llama", transformers.AutoModelForCausalLM, **sizes)
+    bert = source("bert", transformers.AutoModelForMaskedLM, **sizes)
+    return {"llama": ml.skip_padding(llama.eval()), "bert": ml.skip_padding(bert.eval())}
+
+
+@torch.no_grad()
+def skipping_output(model):
+    mask = ml.lengths_to_mask([8, 2])
+    ids = 3 + torch.arange(16).view(2, 8) % 7
+    out = model(input_ids=ids, attention_mask=mask, labels=ids.where(mask, -100))
+    return out.loss, out.logits  # Those of the skipped slots are zeros.
 
 
 class Gate(ml.MaskedLayer):
@@ -124,6 +145,7 @@ def models():
             kind: converted(kind, transformers.AutoModelForSequenceClassification, **options)
             for kind, options in kin.items()
         },
+        "padding_idx": ml.TokenEmbedding(5, 2, padding_idx=0, sparse=True),
         **dict(zip(("own forward", "own encode"), edited(), strict=True)),
     }
 
@@ -170,6 +192,12 @@ def main():
     names = {name: getattr(ml, name) for name in ml.__all__ if name != "functional"}
     names |= {name: getattr(ml.functional, name) for name in ml.functional.__all__}
     rest = {"holder": holder, "caches": caches, "long": long, "layouts": layouts, "names": names}
+    rest["skipping"] = {
+        name: {"model": model, "state": model.state_dict(), "output": skipping_output(model)}
+        for name, model in skipping().items()
+    }
+    with mock.patch.object(torch.cpu, "is_current_stream_capturing", lambda: True, create=True):
+        rest["unread layout"] = ml.as_layout(MASK, TOKENS)
     torch.save({"models": saved, **rest}, file := io.BytesIO())
     Path(sys.argv[1]).write_bytes(lzma.compress(file.getvalue()))
 

@@ -11,7 +11,16 @@ import torch
 
 import maskedlayers as ml
 from tests.cases import close
-from tests.released.make import DOCUMENTS, MASK, TOKENS, context, models, output
+from tests.released.make import (
+    DOCUMENTS,
+    MASK,
+    TOKENS,
+    context,
+    models,
+    output,
+    skipping,
+    skipping_output,
+)
 
 HERE = Path(__file__).parent
 FILES = sorted(HERE.glob("*.pt.xz"))
@@ -29,6 +38,11 @@ def saved(request):
 
 @pytest.fixture(params=FILES[1:], ids=lambda file: file.name)
 def since_layouts(request):
+    return load(request.param)
+
+
+@pytest.fixture(params=FILES[3:], ids=lambda file: file.name)
+def since_skipping(request):
     return load(request.param)
 
 
@@ -88,6 +102,22 @@ def test_a_pickled_layout_is_a_new_one(since_layouts):
         assert layouts[0].to("meta").pack(TOKENS.to("meta")).shape == (layouts[1].mask.sum(),)
 
 
+def test_a_pickled_layout_whose_mask_was_never_read_works(since_skipping):
+    for name in ("windows", "gpt", "stack"):
+        saved = since_skipping["models"][name]
+        close(saved["model"](TOKENS, since_skipping["unread layout"]), saved["output"], 1e-5)
+
+
+def test_a_model_that_was_saved_after_skip_padding_still_skips(since_skipping):
+    fresh = skipping()
+    for name, saved in since_skipping["skipping"].items():
+        fresh[name].load_state_dict(saved["state"])
+        for model in (saved["model"], fresh[name]):
+            loss, logits = skipping_output(model)
+            close((loss, logits), saved["output"], 1e-5)
+            assert not logits[1, 2:6].any()
+
+
 def test_every_public_name_unpickles_as_itself(since_layouts):
     for name, each in since_layouts["names"].items():
         assert each is getattr(ml, name, None) or each is getattr(ml.functional, name)
@@ -104,7 +134,7 @@ def test_the_programs_of_a_released_manual_still_run(file, tmp_path, monkeypatch
 
 @pytest.mark.parametrize("name", ["encoder", "gpt", "seq2seq"])
 @pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0", "0.4.0"])
 def test_an_unedited_copy_of_a_released_model_file_equals_our_model(release, name, packed, path):
     ours = load(HERE / f"{release}.pt.xz")["models"][name]["model"]
     kind = runpy.run_path(str(HERE / f"{release}/models/{name}.py"))[type(ours).__name__]
