@@ -40,6 +40,7 @@ PUBLIC = {name for module in MODULES for name in module.__all__}
 
 FOR_OUR_LAYERS = {
     "real",
+    "bound",
     "gather",
     "is_right_padded",
     "cleared",

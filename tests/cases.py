@@ -1,8 +1,11 @@
 """Every layer, once. A line in `CASES` puts it through the contract and the toolchain tests."""
 
 import inspect
+import itertools
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import ModuleType
 
 import pytest
 import torch
@@ -12,6 +15,7 @@ import maskedlayers as ml
 from maskedlayers.models import GPT, Seq2Seq, SequenceEncoder
 
 DIM, VOCAB = 8, 11
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no JIT")
 
 
 def masks(*rows):
@@ -199,12 +203,19 @@ def running_sum(x, mask):
     return ml.zero_padding(ml.zero_padding(x, mask).cumsum(1), mask)
 
 
+_COPIES = itertools.count()
+
+
 def copy_of(kind, old, new):
     """The class from a user's copy of its file, in which `old` has become `new`."""
-    source, names = inspect.getsource(inspect.getmodule(kind)), {"__name__": "my_model"}
+    source, file = (
+        inspect.getsource(inspect.getmodule(kind)),
+        ModuleType(f"my_model_{next(_COPIES)}"),
+    )
     assert old in source
-    exec(source.replace(old, new), names)
-    return names[kind.__name__]
+    sys.modules[file.__name__] = file  # The compiler imports it.
+    exec(source.replace(old, new), vars(file))
+    return getattr(file, kind.__name__)
 
 
 def summing_copy(kind):

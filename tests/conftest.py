@@ -3,13 +3,13 @@ import torch
 
 from maskedlayers.core import faster
 from maskedlayers.core.attention import buckets
-from maskedlayers.core.batch import ragged, reading, reductions
+from maskedlayers.core.batch import layout, ragged, reading, reductions
 from maskedlayers.core.runtime import modes
 from tests.accelerator import device as simulated
 
 torch.set_num_threads(1)  # The tensors are tiny, and the tests run in parallel.
 collect_ignore_glob = ["released/[0-9]*/*"]  # Programs, which test_released.py runs.
-PATHS = ["small", "large", "static"]
+PATHS = ["small", "large", "static", "bounded"]
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +18,7 @@ def seed():
 
 
 def force(path, patch):
-    """Run tiny inputs as they are, as large ones run, or as under a graph's capture or export."""
+    """Run tiny inputs as they are, as large ones run, as under capture, or with `max_tokens`."""
     if path == "large":
         for costs in ("CPU_COSTS", "ACCELERATOR_COSTS", "CUDNN_COSTS"):
             patch.setattr(buckets, costs, buckets.Costs(0, 32))
@@ -30,6 +30,15 @@ def force(path, patch):
         patch.setattr(modes, "COMPILES_UNKNOWN_SIZES", False)
         for module in (torch.cpu, getattr(torch, simulated.NAME, torch.cuda)):
             patch.setattr(module, "is_current_stream_capturing", lambda: True, raising=False)
+    elif path == "bounded":
+        patch.setattr(reading, "_LARGE", 0)
+        patch.setattr(reading, "from_mask", _with_two_spare_tokens)
+
+
+def _with_two_spare_tokens(mask, skip):
+    if not (skip and modes.is_readable(mask)):
+        return layout.from_mask(mask, skip)
+    return layout.Layout(mask, max_tokens=int(mask.sum()) + 2)
 
 
 def force_faster_products(patch):

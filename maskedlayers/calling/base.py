@@ -16,7 +16,7 @@ from maskedlayers.core.cache.steps import as_step
 from maskedlayers.core.checks import check_mask, describe, refuse_old_exporter
 from maskedlayers.core.runtime.compiling import with_own_code
 from maskedlayers.core.runtime.hooks import home_of, is_hooked
-from maskedlayers.core.runtime.internals import is_compiled_in_place, with_more_graphs
+from maskedlayers.core.runtime.internals import hooks_of, is_compiled_in_place, with_more_graphs
 from maskedlayers.core.runtime.modes import is_eager
 
 Result = TypeVar("Result", covariant=True)
@@ -55,6 +55,8 @@ class MaskedLayer(nn.Module):
     """True if the layer's own code is known to read later tokens, so that decoders refuse it."""
 
     _about_forward: ClassVar[Forward] = Forward()
+    _own_call: ClassVar[Any] = None
+    """The class's `__call__` from before anybody could patch it."""
     _gives_sequences: ClassVar[tuple[str, ...]] = ("encode",)
     """The methods besides `forward` whose result goes back into the caller's packing."""
     _whole_step: ClassVar[bool | None] = None
@@ -108,6 +110,16 @@ class MaskedLayer(nn.Module):
         unchanged = type(self).forward is about.function and "forward" not in self.__dict__
         return about.takes_layout and unchanged
 
+    def _packs(self) -> bool:
+        """Whether its `forward` is that of one of our layers, which may be given the packed row."""
+        return self._about_forward.packs and self._knows_layouts()
+
+    def _is_bare(self) -> bool:
+        """Whether it `_packs`, and nothing stands between a call and that `forward`."""
+        if type(self).__call__ is not self._own_call or is_compiled_in_place(self):
+            return False
+        return self._packs() and not hooks_of(self)
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if isinstance(cls.per_token, str) or isinstance(cls.per_sequence, str):
@@ -133,6 +145,7 @@ class MaskedLayer(nn.Module):
                 cls._about_forward = cls._about_forward._replace(takes_context=True)
         if is_ours(cls.__call__):
             cls.__call__ = with_own_code(MaskedLayer.__call__, cls.__name__)  # type: ignore[method-assign]
+            cls._own_call = staticmethod(cls.__call__)
         else:  # Then the user's code sees all that the layer is given.
             cls._about_forward = cls._about_forward._replace(is_ours=False, packs=False)
 

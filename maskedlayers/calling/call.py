@@ -39,6 +39,7 @@ class Call:
     ) -> None:
         self.owner, self.cache, self.given = owner, cache, as_layout(mask, x)
         self.layout = self.given.packed()
+        self.in_step = cache is None or cache.ledger.step is not None
         self.inputs = self._checked(inputs, owner._running_parts()) if inputs else inputs
 
     def pack(self, x: Tensor) -> Tensor:
@@ -95,45 +96,39 @@ class Call:
         self, part: nn.Module, layer: MaskedLayer, x: Tensor, layout: Layout, may_end: bool
     ) -> tuple[Tensor, Layout | None]:
         """`part` is `layer`, or a wrapper around it."""
-        packs = layer._about_forward.packs and layer._knows_layouts()
-        given = layout
-        if layout.outer is not None and not (packs and _may_see_packed_row(part, layer, layout)):
-            given = layout.outer
-        x, keywords = repack(x, layout, given), self._inputs_for(layer, layout)
-        if given is layout and not packs:
-            x = x.clone()  # A user's code may work in place, and with padding it gets a copy too.
+        keywords = self._keywords_for(layer, layout)
+        if part is layer and self.in_step and layer._is_bare():
+            # Our own `__call__` would find nothing to do, and the host's time limits a GPU.
+            given, out = layout, nn.Module.__call__(layer, x, layout, **keywords)
+        else:
+            given = _layout_to_show(part, layer, layout)
+            out = _call_part(part, layer, x, layout, given, keywords)
+
+        if layer.ends_time:
+            return out, None
+        is_other = isinstance(out, Tensor) and not rules.is_sequences(out)
+        # If one of our layers gives a number for each token, those are still in the packed row.
+        are_scores = is_other and layer._packs() and not layer._about_forward.passes_on
+        if is_other and may_end:  # Such as a loss, which ends a stack as it is.
+            return repack(out, given, given.outer or given) if are_scores else out, None
+
+        after = layer.output_mask(given)
+        if after is not given and self.cache is not None:
+            after = _after_a_past(self.cache, given, after)
+        if after.outer is None:
+            rules.check_output(layer, out, after, per_token=are_scores or not is_other)
+        if after is layout:
+            return out, layout
+        packed = layout if after is given else as_layout(after, out).packed()
+        return repack(out, after, packed), packed
+
+    def _keywords_for(self, layer: MaskedLayer, layout: Layout) -> dict[str, Any]:
+        keywords = self._inputs_for(layer, layout) if self.inputs else {}
         if self.cache is not None:
             if not layer.takes_cache:
                 refuse_cache(type(layer).__name__, _TAKE_A_CACHE)
             keywords["cache"], self.cache.ledger.resized = self.cache, None
-        compiled = inside_compile(part) is not None and is_eager()
-        run = with_more_graphs(part.__call__) if compiled else part
-        if (keyword := mask_keyword_of(layer)) is None:
-            out = run(x, given, **keywords)
-        else:
-            out = run(x, **{keyword: given}, **keywords)
-
-        # A tensor that is no batch of sequences, such as a loss, ends a stack as it is.
-        other = isinstance(out, Tensor) and not rules.is_sequences(out)
-        # But if one of our layers gives a number for each token, those are still in the packed row.
-        scores = other and packs and not layer._about_forward.passes_on
-        if layer.ends_time:
-            return out, None
-        if may_end and other:
-            return repack(out, given, given.outer or given) if scores else out, None
-        after = self._layout_after(layer, given)
-        if after.outer is None:
-            rules.check_output(layer, out, after, scores or not other)
-        packed = layout if after is given else as_layout(after, out).packed()
-        return repack(out, after, packed), packed
-
-    def _layout_after(self, layer: MaskedLayer, before: Layout) -> Layout:
-        after = layer.output_mask(before)
-        if after is not before and self.cache is not None:
-            if (resized := self.cache.ledger.resized) is not None:
-                after = resized.like(before)
-            self.cache.ledger.resize(after)
-        return after
+        return keywords
 
     def _lined_up(self, branch: Tensor, after: Layout) -> Tensor:
         """A branch whose tokens have moved, back in their slots."""
@@ -141,7 +136,7 @@ class Call:
         changes = now.added_to(-was.lengths)
         message = f"cannot add a branch that changes a sequence's length. {_KEEP_THE_SHAPE}"
         # A compiler drops a check whose result is not used, so this zero is added to the output.
-        zero = check_values(changes, changes == 0, message).sum()
+        zero = check_values(changes, changes == 0, message, wait=not was.is_bounded).sum()
         return self.layout.unpack(now.convert(after.pack(branch), was)) + zero.to(branch.dtype)
 
     def _checked(self, inputs: dict[str, Any], parts: Iterable[nn.Module]) -> dict[str, Any]:
@@ -192,19 +187,43 @@ class Call:
         error.args = (message + "\nIn part '{}', the {} of this {}.".format(name, *kinds),)
 
 
-def _may_see_packed_row(part: nn.Module, layer: MaskedLayer, layout: Layout) -> bool:
-    """Whether nobody else would see what one of our layers is given."""
-    if is_hooked(layer):
-        return False
-    if part is layer and not is_compiled_in_place(layer):
-        return True
+def _layout_to_show(part: nn.Module, layer: MaskedLayer, layout: Layout) -> Layout:
+    """The packed row if nobody but one of our layers would see it, and otherwise the batch."""
+    if layout.outer is None:
+        return layout
+    if not layer._packs() or is_hooked(layer):
+        return layout.outer
     for wrapper in part.modules():
         if wrapper is layer:
             break
         if is_hooked(wrapper):
-            return False
+            return layout.outer
+    if part is layer and not is_compiled_in_place(layer):
+        return layout
     # Compiled code that changes the length may pack its output in another way than we would.
-    return layer.output_mask(layout) is layout
+    return layout if layer.output_mask(layout) is layout else layout.outer
+
+
+def _call_part(
+    part: nn.Module, layer: MaskedLayer, x: Tensor, layout: Layout, given: Layout, keywords: dict
+) -> Any:
+    """Call `part` on `x`, once that has been moved from `layout` to the one that it is `given`."""
+    x = repack(x, layout, given)
+    if given is layout and not layer._packs():
+        x = x.clone()  # A user's code may work in place, and with padding it gets a copy too.
+    compiled = inside_compile(part) is not None and is_eager()
+    run = with_more_graphs(part.__call__) if compiled else part
+    if (keyword := mask_keyword_of(layer)) is None:
+        return run(x, given, **keywords)
+    return run(x, **{keyword: given}, **keywords)
+
+
+def _after_a_past(cache: KVCache, before: Layout, after: Layout) -> Layout:
+    """The layout of a chunk whose length has changed. After a stride, only the cache knows it."""
+    if cache.ledger.resized is not None:
+        after = cache.ledger.resized.like(before)
+    cache.ledger.resize(after)
+    return after
 
 
 def _run_per_token(module: nn.Module, x: Tensor, layout: Layout) -> Tensor:
@@ -218,9 +237,17 @@ def _run_per_token(module: nn.Module, x: Tensor, layout: Layout) -> Tensor:
     if len(module._modules) > 0 or module.__dict__.get("inplace"):
         x = x.clone()
 
-    given = layout.outer if layout.outer is not None and is_watched(module) else layout
-    x = repack(x, layout, given)
+    if layout.outer is not None and is_watched(module):
+        return _run_watched(module, x, layout, layout.outer)
     # In float16, the backward pass of a norm overflows on a token of zeros.
-    if x.dtype == torch.float16 and (given is not layout or layout.sequences.has_stand_ins):
-        x = with_stand_ins(x.flatten(0, 1), given.real.flatten()).reshape(x.shape)
-    return repack(run_faster(module, x), given, layout)
+    if layout.sequences.has_stand_ins and x.dtype == torch.float16:
+        x = layout.pack(x).reshape(x.shape)
+    return run_faster(module, x)
+
+
+def _run_watched(module: nn.Module, x: Tensor, layout: Layout, batch: Layout) -> Tensor:
+    """Run it on the `batch` as the user gave it, since a hook or a patch is looking."""
+    x = repack(x, layout, batch)
+    if x.dtype == torch.float16:  # As above.
+        x = with_stand_ins(x.flatten(0, 1), batch.real.flatten()).reshape(x.shape)
+    return repack(run_faster(module, x), batch, layout)

@@ -18,7 +18,8 @@ def describe(value: object) -> str:
 
 def check_sizes(minimum: int = 1, /, **sizes: int) -> None:
     for name, size in sizes.items():
-        if isinstance(size, bool) or not hasattr(size, "__index__"):
+        is_float = isinstance(size, Tensor) and size.is_floating_point()
+        if isinstance(size, bool) or is_float or not hasattr(size, "__index__"):
             raise TypeError(f"{name} must be an integer, got {size!r}")
         if size < minimum:
             raise ValueError(f"{name} must be at least {minimum}, got {size}")
@@ -73,7 +74,7 @@ def check_tensor(mask: Any, name: str) -> Tensor:
     return mask
 
 
-def as_bool(mask: Any, name: str = "mask") -> Tensor:
+def as_bool(mask: Any, name: str = "mask", wait: bool = True) -> Tensor:
     """A 0/1 tensor of any shape and dtype as bool."""
     if check_tensor(mask, name).dtype == torch.bool:
         return mask
@@ -82,14 +83,14 @@ def as_bool(mask: Any, name: str = "mask") -> Tensor:
         "For an additive mask pass `mask == 0`; for token ids, `tokens != pad_id`; "
         "for document ids, `Layout(ids != 0, documents=ids)`."
     )
-    return check_values(mask.detach(), (mask == 0) | (mask == 1), message) == 1
+    return check_values(mask.detach(), (mask == 0) | (mask == 1), message, wait) == 1
 
 
-def check_mask(mask: Any, x: Tensor | None = None, name: str = "mask") -> Tensor:
+def check_mask(mask: Any, x: Tensor | None = None, name: str = "mask", wait: bool = True) -> Tensor:
     """A tensor mask as bool, once it is known to be (batch, time), and to suit `x` if given."""
     if x is not None and isinstance(mask, Tensor):
         check_fit(mask.shape, mask.device, x, name)
-    mask = as_bool(mask, name)
+    mask = as_bool(mask, name, wait)
     if mask.ndim != 2:
         _refuse_shape(mask, name, "(batch, time)", f"Use {name}[None] for a single sequence.")
     return mask

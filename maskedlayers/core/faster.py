@@ -35,23 +35,33 @@ _AMD_WITH_AVX512 = _AMD and torch.backends.cpu.get_cpu_capability() == "AVX512"
 def run_faster(module: nn.Module, x: Tensor) -> Tensor:
     """`module(x)`, in a faster form if it is a linear layer, a GELU or a dropout."""
     kind, sizes = type(module), module.__dict__
-    if "in_features" in sizes:
-        if kind is nn.Linear and _compiles_faster(x, module.weight) and not is_altered(module):
-            return _product_in_a_graph(x, module.weight, module.bias)
-        swaps = _product_form(x, sizes.get("out_features", 0), sizes["in_features"]) is not None
-    elif kind is nn.Dropout and is_idle(module):
-        return x
-    elif kind is nn.Dropout and has_faster_dropout(x) and not is_altered(module):
-        return dropout(x, sizes["p"])
-    else:
-        swaps = kind is nn.GELU and _is_large_gelu(x)
-    with faster_forms(swaps):
+    if kind is nn.Dropout:
+        return _run_dropout(module, x)
+    if kind is nn.GELU and _is_large_gelu(x):
+        with faster_forms(True):
+            return module(x)
+    outputs, inputs = sizes.get("out_features", 0), sizes.get("in_features", 0)
+    if outputs * inputs < _LARGE_WEIGHT or not x.is_cpu:
         return module(x)
+    if kind is nn.Linear and _compiles_faster(x, module.weight) and not is_altered(module):
+        return _product_in_a_graph(x, module.weight, module.bias)
+    with faster_forms(_product_form(x, outputs, inputs) is not None):
+        return module(x)
+
+
+def _run_dropout(module: Any, x: Tensor) -> Tensor:
+    if is_idle(module):
+        return x
+    if has_faster_dropout(x) and not is_altered(module):
+        return dropout(x, module.p)
+    return module(x)
 
 
 def is_idle(module: nn.Module) -> bool:
     """Whether this is a dropout that would do nothing. Calling those slows a small GPT by 10%."""
-    return type(module) is nn.Dropout and not ((module.training and module.p) or is_altered(module))
+    if type(module) is not nn.Dropout or (module.training and module.p):
+        return False
+    return not is_altered(module)
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:

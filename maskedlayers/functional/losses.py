@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from maskedlayers.core.batch.layout import Layout, Mask
+from maskedlayers.core.batch.layout import Layout, Mask, from_mask
 from maskedlayers.core.batch.masks import as_mask
 from maskedlayers.core.batch.reading import as_layout, as_layout_now, layout_of
 from maskedlayers.core.batch.sequences import keep, widen
@@ -84,6 +84,8 @@ def _scored(layout: Layout, target_mask: Mask, tokens: Tensor) -> Layout:
         if marked.device != host.device:
             host, marked = layout, layout.sequences.put(marked)
         flags = (host.sequences.positions > 0) & host.pack(marked)
+    if layout.sequences.is_bounded:  # The shapes must not depend on the number of targets.
+        return from_mask(flags[None], skip=False)
     scored = layout_of(flags[None], wait=False)
     return scored if host is layout else scored.to(layout.device)
 

@@ -60,10 +60,14 @@ def masked_mean(x: Tensor, mask: Mask = None) -> Tensor:
     >>> masked_mean(torch.tensor([[[2.0], [4.0], [9.0]]]), torch.tensor([[1, 1, 0]]))
     tensor([[3.]])
     """
-    if (real := mask_in_place(mask, x)) is None:
-        return reductions.total(x, layout := as_layout(mask, x)) / layout.sequences.divisors
+    real = mask_in_place(mask, x)
+    if real is None:
+        layout = as_layout(mask, x)
+        return reductions.total(x, layout) / layout.sequences.divisors
     real = real.unsqueeze(2)
-    return torch.where(real, widen(x), 0).sum(1) / real.sum(1).clamp(min=1)
+    total = torch.where(real, widen(x), 0.0).sum(1)
+    count = real.sum(1, dtype=total.dtype).clamp_min(1.0)
+    return total / count
 
 
 @_of_any_rank

@@ -14,6 +14,7 @@ from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.masks import causal_mask
 from maskedlayers.core.batch.reading import checked_layout
 from maskedlayers.core.cache.kv_cache import KVCache
+from maskedlayers.core.cache.states import Past
 from maskedlayers.core.cache.steps import refuse_in_a_step
 from maskedlayers.core.checks import check_sizes
 from maskedlayers.core.faster import run_faster
@@ -86,10 +87,22 @@ class Attention(MaskedLayer):
                 self._observer(attention_weights(qkv[0], qkv[1], queries, keys, scoring))
         return attend(*qkv, queries.sequences, keys.sequences, scoring)
 
-    def _scoring(self, **more: Any) -> Scoring:
-        window = self.window and min(self.window, 2**60)  # It is compared with int64 positions.
-        rate, scale, bias = self.dropout if self.training else 0.0, self._scale, self.score_bias
-        return Scoring(self.num_heads, window=window, scale=scale, bias=bias, dropout=rate, **more)
+    def _scoring(
+        self,
+        causal: bool = False,
+        causal_mask: Callable[[torch.device], Tensor] | None = None,
+        last_query: Tensor | None = None,
+    ) -> Scoring:
+        return Scoring(
+            self.num_heads,
+            causal=causal,
+            window=self.window and min(self.window, 2**60),  # It is compared with int64 positions.
+            scale=self._scale,
+            bias=self.score_bias,
+            dropout=self.dropout if self.training else 0.0,
+            causal_mask=causal_mask,
+            last_query=last_query,
+        )
 
     def extra_repr(self) -> str:
         grouped = self.num_kv_heads if self.num_kv_heads != self.num_heads else None
@@ -159,7 +172,7 @@ class SelfAttention(Attention):
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
         layout = checked_layout(x, mask, self.dim)
         q, k, v = self._project(x, layout)
-        heads = self._attend((q, k, v), layout, layout, self._scoring())
+        heads = self._attend((q, k, v), layout, layout, self._self_scoring())
         return layout.unpack(self._merge(heads))
 
     def project(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -168,9 +181,7 @@ class SelfAttention(Attention):
         `tokens`, (tokens, dim), come from many sequences: treat each alone. `positions`,
         (tokens,), tells where each stands in its own, and is yours to edit.
         """
-        q = self._heads(self.q_proj, tokens)
-        k = self._heads(self.k_proj, tokens)
-        v = self._heads(self.v_proj, tokens)
+        q, k, v = self._qkv(tokens)
         if self.rotary is not None:
             q, k = self.rotary(q, k, positions)
         return q, k, v
@@ -179,17 +190,35 @@ class SelfAttention(Attention):
         """(batch, heads, queries, keys), before dropout; zero for blocked pairs and padding."""
         layout = checked_layout(x, mask, self.dim)
         q, k, _ = self._project(x, layout)
-        return attention_weights(q, k, layout, layout, self._scoring())
+        return attention_weights(q, k, layout, layout, self._self_scoring())
 
     def _project(
-        self, x: Tensor, layout: Layout, cache: KVCache | None = None
+        self, x: Tensor, layout: Layout, past: Past | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """`project`, on the real tokens and on their positions after any past."""
-        if cache is None:
+        """`project`, on the real tokens and on their positions after any `past`."""
+        if past is None:
             refuse_in_a_step(self)
-        chunk = layout.sequences
-        own = chunk.positions if cache is None else cache.ledger.past(self, layout).positions(chunk)
-        return self.project(layout.pack(x), own.clone())
+        tokens, chunk = layout.pack(x), layout.sequences
+        if not self._reads_positions():
+            return self._qkv(tokens)
+        positions = chunk.positions if past is None else past.positions(chunk)
+        return self.project(tokens, positions.clone())
+
+    def _reads_positions(self) -> bool:
+        has_own_project = type(self).project is not _PROJECT or "project" in self.__dict__
+        return has_own_project or self.rotary is not None
+
+    def _qkv(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        q = self._heads(self.q_proj, tokens)
+        k = self._heads(self.k_proj, tokens)
+        v = self._heads(self.v_proj, tokens)
+        return q, k, v
+
+    def _self_scoring(self) -> Scoring:
+        return self._scoring()
+
+
+_PROJECT = SelfAttention.project  # As it is before anybody patches the class.
 
 
 class CausalSelfAttention(SelfAttention):
@@ -234,22 +263,25 @@ class CausalSelfAttention(SelfAttention):
 
     def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
         layout = checked_layout(x, mask, self.dim)
-        q, k, v = self._project(x, layout, cache)
-        heads = self._attend_causally(q, k, v, layout, cache)
+        if cache is None:
+            q, k, v = self._project(x, layout)
+            heads = self._attend((q, k, v), layout, layout, self._self_scoring())
+        else:
+            heads = self._continue(x, layout, cache)
         return layout.unpack(self._merge(heads))
 
-    def _attend_causally(
-        self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, cache: KVCache | None
-    ) -> Tensor:
-        if cache is not None:
-            window = self.window if cache.forget else None
-            keys, past = cache.ledger.add_keys(self, layout, k, v, window)
-            if past.state is not None:
-                return attend_with_past(q, layout.sequences, keys, past.lengths, self._scoring())
-        return self._attend((q, k, v), layout, layout, self._scoring())
+    def _continue(self, x: Tensor, layout: Layout, cache: KVCache) -> Tensor:
+        """The heads of a chunk, which attends to the cached keys and to its own."""
+        past = cache.ledger.past(self, layout)
+        q, k, v = self._project(x, layout, past)
+        window = self.window if cache.forget else None
+        keys = cache.ledger.add_keys(self, layout, past, k, v, window)
+        if past.state is None:
+            return self._attend((q, k, v), layout, layout, self._self_scoring())
+        return attend_with_past(q, layout.sequences, keys, past.lengths, self._self_scoring())
 
-    def _scoring(self, **more: Any) -> Scoring:
-        return super()._scoring(causal=True, causal_mask=self._intact_mask, **more)
+    def _self_scoring(self) -> Scoring:
+        return self._scoring(causal=True, causal_mask=self._intact_mask)
 
     def _intact_mask(self, device: torch.device) -> Tensor:
         """The buffer, if it is still as we built it, and otherwise a new one."""

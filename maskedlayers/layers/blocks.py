@@ -81,10 +81,11 @@ class Block(MaskedLayer):
         return call.unpack(x)
 
     def _sublayers(self) -> Iterator[tuple[Any, Any, Any]]:
-        yield self.attention_norm, self.attention, self.attention_dropout
-        if "cross_attention_norm" in self._modules:  # A subclass may run `cross_attention` itself.
-            yield self.cross_attention_norm, self.cross_attention, self.cross_attention_dropout
-        yield self.feed_forward_norm, self.feed_forward, self.feed_forward_dropout
+        own = self._modules  # As attributes, a module's children take ten times as long to find.
+        yield own["attention_norm"], own["attention"], own["attention_dropout"]
+        if "cross_attention_norm" in own:  # A subclass may run `cross_attention` itself.
+            yield own["cross_attention_norm"], self.cross_attention, own["cross_attention_dropout"]
+        yield own["feed_forward_norm"], own["feed_forward"], own["feed_forward_dropout"]
 
     def _running_parts(self) -> Iterable[nn.Module]:
         if not self._knows_layouts():  # A subclass's own `forward` may call any.

@@ -95,7 +95,8 @@ class MaskedConv1d(SlidingWindow, nn.Conv1d):
         if stride > 1:  # A window ends at every stride-th token, counted from the first of all.
             wait = -past.lengths % stride
             rows = _take(rows, new.put(wait), self._reach + new.width + 1)
-            after = layout.resized((new.added_to(-wait) + stride - 1) // stride, width)
+            lengths = (new.added_to(-wait) + stride - 1) // stride
+            after = layout.resized(lengths, width, (new.size + new.count * (stride - 1)) // stride)
             cache.ledger.resize(after)
         return after.unpack(after.sequences.from_rows(self._convolve(rows.mT).mT[:, :width]))
 

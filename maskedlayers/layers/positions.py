@@ -189,4 +189,5 @@ def _advance(
     )
     if lengths.is_cpu and not positions.is_cpu and is_eager():
         check_values(lengths, lengths <= max_length, message)
-    return check_values(positions + 1, positions < max_length, message) - 1
+    wait = not sequences.is_bounded
+    return check_values(positions + 1, positions < max_length, message, wait) - 1

@@ -12,7 +12,8 @@ from maskedlayers.core.batch.reductions import split
 from maskedlayers.core.batch.sequences import Sequences
 from maskedlayers.core.cache.steps import refuse_in_a_step
 from maskedlayers.core.runtime.devices import recurring
-from maskedlayers.core.runtime.modes import is_exported, is_traced
+from maskedlayers.core.runtime.modes import is_traced
+from maskedlayers.core.runtime.sizes import larger
 
 
 class SlidingWindow(MaskedLayer):
@@ -30,13 +31,14 @@ class SlidingWindow(MaskedLayer):
             return layout
         # An output is real if its window starts early enough to end inside the padded sequence.
         slack, stride, sequences = sum(self._sides) - self._reach, self.stride[0], layout.sequences
-        width = (at_least_zero(sequences.width + slack) + stride - 1) // stride
+        width = (larger(sequences.width + slack, 0) + stride - 1) // stride
         if not is_traced() and sequences.width == 0:
             width = 0
         if sequences.is_even:
             return layout.resized(None, width)
         lengths = ((sequences.lengths + slack).clamp(min=0) + stride - 1) // stride
-        return layout.resized(lengths * (sequences.lengths > 0), width)
+        most_tokens = (sequences.size + sequences.count * max(slack + stride - 1, 0)) // stride
+        return layout.resized(lengths * (sequences.lengths > 0), width, most_tokens)
 
     def _refuse_in_a_step(self) -> None:
         if self._reach > 0 or not self._keeps_length:
@@ -51,7 +53,7 @@ class SlidingWindow(MaskedLayer):
             return self._slide_along_a_line(window, split(x, layout), after.sequences, fill), after
         left, right = self._sides
         # A batch too narrow for the window would raise: widen it, and trim the output.
-        short = at_least_zero(self._reach + 1 - (left + before.width + right))
+        short = larger(self._reach + 1 - (left + before.width + right), 0)
         rows = before.to_rows(layout.pack(x), fill)
         sides = [rows.new_full((before.count, n, x.shape[2]), fill) for n in (left, right + short)]
         rows = torch.cat([sides[0], rows, sides[1]], dim=1)
@@ -88,10 +90,3 @@ def as_image(x: Tensor) -> Tensor:
 
 def single(size: int | tuple[int]) -> int:
     return size[0] if isinstance(size, tuple | list) and len(size) == 1 else size
-
-
-def at_least_zero(size: int) -> int:
-    if isinstance(size, Tensor):  # Under torch.jit.trace.
-        return size.clamp(min=0)
-    # In torch 2.6 export would fix the size at a plain `max`, and compile cannot trace `sym_max`.
-    return torch.sym_max(size, 0) if is_exported() else max(size, 0)

@@ -206,6 +206,17 @@ def _run(op, name, /, *args, **kwargs):
     )
 
 
+def on_the_host(kernel):
+    """A function of CPU tensors, as a kernel of this device."""
+
+    def run(*args, **kwargs):
+        return tree_map_only(
+            Tensor, _device_view, kernel(*tree_map_only(Tensor, _host_view, args), **kwargs)
+        )
+
+    return run
+
+
 def _copy(target, source, non_blocking=False):
     if not isinstance(source, Tensor):
         return target.fill_(source)

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
 import maskedlayers as ml
 from maskedlayers.models import GPT
@@ -33,6 +34,42 @@ def test_a_captured_graph_follows_new_inputs(case, masked):
         mask.copy_(HOLES.flip(0))
     graph.replay()
     close(out, layer(x, mask))
+
+
+@pytest.mark.parametrize("how", ["captured", "reduce-overhead"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_with_max_tokens_one_graph_trains_on_every_mask(how, dtype):
+    def loss(tokens, mask):
+        return model(tokens, ml.Layout(mask, max_tokens=20), target_mask=tokens > 3)
+
+    def step(run):
+        out = run(tokens, mask)
+        return out, torch.autograd.grad(out, list(model.parameters()))
+
+    model = GPT(11, 32, num_heads=2, num_layers=2).to("cuda", dtype)
+    tokens, mask = torch.randint(11, HOLES.shape).cuda(), HOLES.cuda()
+    if how == "captured":
+        side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):  # A capture needs a warm-up, away from the default stream.
+            step(loss)
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph):
+            found = step(loss)
+    else:
+        compiled = torch.compile(loss, fullgraph=True, mode=how)
+    skips = counters["inductor"]["cudagraph_skips"]
+    for other in (HOLES, ~HOLES, HOLES.flip(1), ml.lengths_to_mask([7, 0, 6, 7, 0]), HOLES & False):
+        mask.copy_(other)
+        tokens.random_(11)
+        if how == "captured":
+            graph.replay()
+        else:
+            torch.compiler.cudagraph_mark_step_begin()
+            found = step(compiled)
+        expected = step(lambda tokens, mask: model(tokens, mask, target_mask=tokens > 3))
+        close(found, expected, 1e-3 if dtype == torch.float32 else 2e-2)
+    assert counters["inductor"]["cudagraph_skips"] == skips
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

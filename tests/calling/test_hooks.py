@@ -99,3 +99,22 @@ def test_a_pre_hook_on_a_wrapper_sees_the_users_shape():
     wrapper.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape))
     ml.MaskedSequential(wrapper)(torch.randn(5, 7, 8), HOLES)
     assert shapes == [(5, 7, 8)]
+
+
+@pytest.mark.parametrize("kind", [ml.EncoderBlock, ml.SelfAttention, ml.FeedForward, nn.Module])
+def test_a_stack_goes_through_a_call_that_was_patched_later(kind, monkeypatch):
+    def call(self, *args, **kwargs):
+        called.append(type(self))
+        return own(self, *args, **kwargs)
+
+    model, own, called = ml.MaskedSequential(ml.EncoderBlock(8, 2)), kind.__call__, []
+    monkeypatch.setattr(kind, "__call__", call)
+    model(torch.randn(5, 7, 8), HOLES)
+    assert (ml.FeedForward if kind is nn.Module else kind) in called
+
+
+def test_a_hook_on_all_modules_sees_each_layer_of_a_block():
+    block, seen = ml.EncoderBlock(8, 2), []
+    with nn.modules.module.register_module_forward_hook(lambda part, *_: seen.append(part)):
+        ml.MaskedSequential(block)(torch.randn(5, 7, 8), HOLES)
+    assert {block, block.attention, block.feed_forward} <= set(seen)

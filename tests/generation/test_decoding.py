@@ -7,7 +7,7 @@ from torch import nn
 
 import maskedlayers as ml
 from maskedlayers.models import GPT
-from tests.cases import RunningSum, close
+from tests.cases import RunningSum, close, needs_jit
 
 PROMPTS = [[1, 2, 3, 4, 5], [6], [7, 8, 9], [3, 1]]
 
@@ -376,6 +376,7 @@ def test_a_finished_row_leaves_its_generator_alone():
 
 
 @pytest.mark.filterwarnings("ignore")
+@needs_jit
 def test_a_scripted_part_generates():
     head = ml.Tokenwise(torch.jit.script(nn.Linear(8, 11)))
     model = ml.MaskedSequential(nn.Embedding(11, 8), ml.DecoderBlock(8, 2), head)

@@ -123,3 +123,17 @@ def test_rotary_angles_survive_casting_the_model():
 def test_bad_options_are_refused(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         ml.CausalSelfAttention(8, **{"num_heads": 2, **options})
+
+
+@pytest.mark.parametrize("target", ["instance", "class"])
+def test_a_project_that_is_assigned_later_is_given_the_positions(target, monkeypatch):
+    def project(*args):
+        seen.append(args[-1].tolist())
+        return own(layer, *args[-2:])
+
+    layer, own, seen = ml.CausalSelfAttention(8, 2), ml.SelfAttention.project, []
+    monkeypatch.setattr(layer if target == "instance" else ml.SelfAttention, "project", project)
+    cache = ml.KVCache()
+    for _ in range(2):
+        layer(torch.randn(1, 3, 8), torch.tensor([[1, 0, 1]]), cache=cache)
+    assert seen == [[0, 1], [2, 3]]

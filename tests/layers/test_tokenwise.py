@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import maskedlayers as ml
-from tests.cases import MASKS, close, poison
+from tests.cases import MASKS, close, needs_jit, poison
 
 HOLES = MASKS["holes"]
 
@@ -38,6 +38,7 @@ def test_after_an_unflatten_the_axis_before_the_last_belongs_to_a_token():
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
 @pytest.mark.parametrize("traced", [False, True], ids=["script", "trace"])
+@needs_jit
 def test_a_stack_refuses_torchscript_with_a_fix_that_works(traced):
     plain, x = nn.Linear(8, 8), poison(torch.randn(5, 7, 8), HOLES)
     module = torch.jit.trace(plain, torch.ones(3, 8)) if traced else torch.jit.script(plain)

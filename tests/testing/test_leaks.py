@@ -15,7 +15,7 @@ import maskedlayers as ml
 from maskedlayers.functional import masked_mean
 from maskedlayers.models import SequenceEncoder
 from maskedlayers.testing import LeakError, check_causal, check_padding
-from tests.cases import close
+from tests.cases import close, needs_jit
 from tests.testing.parts import Model, Part, channels_first
 
 MASK = ml.lengths_to_mask([12, 7, 9])
@@ -348,6 +348,7 @@ def test_the_culprit_inside_a_compiled_model_is_named():
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")
+@needs_jit
 def test_a_scripted_module_is_blamed_as_a_whole():
     model = torch.jit.script(nn.Sequential(nn.Softmax(dim=1)))
     with pytest.raises(LeakError, match="the module itself"):

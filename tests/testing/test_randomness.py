@@ -9,6 +9,7 @@ from torch import nn
 
 import maskedlayers as ml
 from maskedlayers.testing import LeakError, check_padding
+from tests.cases import needs_jit
 from tests.testing.parts import Part
 
 MASK = ml.lengths_to_mask([12, 7, 9])
@@ -77,6 +78,7 @@ def test_a_generator_that_cannot_be_seeded_is_not_called_a_leak():
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")
+@needs_jit
 def test_scripted_dropout_is_no_leak():
     model = torch.jit.script(nn.Sequential(nn.Dropout()))
     with pytest.warns(match="the random code of the module itself"):

@@ -9,7 +9,6 @@ import onnxruntime
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
-from torch.export import Dim
 from torch.utils.flop_counter import FlopCounterMode
 
 import maskedlayers as ml
@@ -17,11 +16,10 @@ from maskedlayers.core.attention import kernel
 from maskedlayers.core.runtime import modes
 from maskedlayers.functional import masked_loss, masked_mean, masked_softmax, next_token_loss
 from maskedlayers.models import GPT
-from tests.cases import CASES, DOCUMENTS, MASKS, close, each_case, masks, poison, results
+from tests.cases import CASES, DOCUMENTS, MASKS, close, each_case, needs_jit, poison, results
+from tests.toolchain.tracing import OTHER_SIZES, dynamic, export, in_onnx_runtime
 
 HOLES = MASKS["holes"]
-OTHER_SIZES = [MASKS["left"][:, 1:], masks("0011111111111", "0000000000000"), masks("11011")]
-export = partial(torch.export.export, strict=False)  # The default, except in old releases.
 traceable = each_case(lambda case: case.compiles)
 exportable = each_case(lambda case: case.exports)
 
@@ -29,14 +27,6 @@ exportable = each_case(lambda case: case.exports)
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
-
-
-def dynamic(layer):
-    # As with nn.Conv1d, torch needs a strided output to be longer than 1 to keep it dynamic.
-    strided = any(getattr(m, "stride", (1,)) != (1,) for m in layer.modules())
-    batch, time = (Dim(name, max=10**6) for name in ("batch", "time"))  # torch 2.6 needs a bound.
-    axes = {0: batch, 1: Dim.AUTO if strided else time}
-    return axes, axes
 
 
 @traceable
@@ -157,15 +147,10 @@ def test_onnx_runtime_matches_at_other_sizes(case, rows):
     if isinstance(layer, ml.MaskedRNN) and not hasattr(torch.onnx, "ops"):
         pytest.skip("this torch cannot emit ONNX's own RNN operators")
     example = (case.input(HOLES[:rows]), HOLES[:rows].long())
-    onnx = torch.onnx.export(
-        layer, example, dynamic_shapes=dynamic(layer), dynamo=True, verbose=False
-    )
-    session = onnxruntime.InferenceSession(onnx.model_proto.SerializeToString())
+    run = in_onnx_runtime(layer, example, dynamic(layer))
     for mask in OTHER_SIZES:
         x = poison(case.input(mask), mask)
-        names = [each.name for each in session.get_inputs()]
-        (out,) = session.run(None, dict(zip(names, (x.numpy(), mask.long().numpy()), strict=True)))
-        close(torch.from_numpy(out), layer(x, mask))
+        close(run(x, mask.long()), layer(x, mask))
 
 
 @each_case(lambda case: not case.compiles)
@@ -255,13 +240,13 @@ def test_an_eager_rnn_runs_while_another_thread_compiles():
 
 def test_onnx_fails_on_bad_values_too():
     model, tokens = CASES["embedding"].build().eval(), torch.ones(5, 7).long()
-    onnx = torch.onnx.export(model, (tokens, HOLES.long()), dynamo=True, verbose=False)
-    session = onnxruntime.InferenceSession(onnx.model_proto.SerializeToString())
+    run = in_onnx_runtime(model, (tokens, HOLES.long()))
     for ids, mask in ((-tokens, HOLES.long()), (tokens, HOLES * 2)):
         with pytest.raises(Exception, match="out of data bounds"):
-            session.run(None, {"tokens": ids.numpy(), "mask": mask.numpy()})
+            run(ids, mask)
 
 
+@needs_jit
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ["conv_strided", "conv_same", "stack", "gpt", "gru", "last"])
 def test_a_jit_trace_follows_other_masks_and_sizes(name):

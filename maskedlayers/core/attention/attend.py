@@ -16,10 +16,12 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, queries: Sequences, keys: Sequences, scoring: Scoring
 ) -> Tensor:
     """Each sequence of `queries` attends to its own of `keys`."""
-    in_rows = (queries.is_even and keys.is_even) or queries.has_stand_ins or keys.has_stand_ins
+    are_even = queries.is_even and keys.is_even
+    if not are_even and suits_flash(v, queries, keys, scoring):
+        return attend_with_flash(q, k, v, queries, keys, scoring)
+    in_rows = are_even or queries.has_stand_ins or keys.has_stand_ins
     if not in_rows and not is_traced():
-        run = attend_with_flash if suits_flash(v, queries, keys, scoring) else attend_in_buckets
-        return run(q, k, v, queries, keys, scoring)
+        return attend_in_buckets(q, k, v, queries, keys, scoring)
     # The operator's dropout builds every score, which an accelerator's fused kernels do not.
     if not in_rows and (q.is_cpu or not scoring.dropout):
         return attend_in_operator(q, k, v, queries, keys, scoring)

@@ -1,5 +1,6 @@
 """Attention on ragged sequences: they are cut into a few rectangles, with one call for each."""
 
+from array import array
 from collections.abc import Iterable
 from itertools import accumulate, groupby
 from typing import NamedTuple
@@ -80,7 +81,7 @@ class Buckets:
             tokens = tokens.index_select(0, self._into)
         sizes = [count * width for count, width in self._shapes]
         parts = tokens.split(sizes) if len(sizes) > 1 else [tokens]
-        return [part.unflatten(0, shape) for part, shape in zip(parts, self._shapes, strict=True)]
+        return [torch.unflatten(x, 0, shape) for x, shape in zip(parts, self._shapes, strict=True)]
 
     def join(self, parts: list[Tensor]) -> Tensor:
         """Undo `split`."""
@@ -107,14 +108,13 @@ def _indices(lengths: list[int], order: list[int], widths: list[int]) -> tuple[T
 
 def _runs(runs: Iterable[tuple[int, int, int]]) -> Tensor:
     """For each (first, length, width): consecutive numbers, then the last to fill the width."""
-    steps, counts, last = [], [], 0
+    numbers = array("q")  # torch would take several operators, or read a list ten times as slowly.
     for first, length, width in runs:
-        if length:
-            steps += [first - last, 1, 0]
-            counts += [1, length - 1, width - length]
-            last = first + length - 1
-    step, count = torch.tensor([steps, counts], dtype=torch.long, device="cpu")
-    return step.repeat_interleave(count).cumsum(0)
+        numbers.extend(range(first, first + length))
+        numbers.extend(numbers[-1:] * (width - length))
+    if not numbers:
+        return torch.zeros(0, dtype=torch.long, device="cpu")
+    return torch.frombuffer(numbers, dtype=torch.long)
 
 
 def _cheapest_groups(

@@ -2,6 +2,7 @@
 
 The note is on the mask's storage, which survives checkpointing's `detach`, and is not saved or
 copied with the tensor. It only spares a second read: the result is the same if it is lost.
+A compiler cannot see that note, so a layout's `max_tokens` also travels as a plain attribute.
 """
 
 from typing import Any
@@ -12,13 +13,22 @@ from torch import Tensor
 from maskedlayers.core.runtime.modes import is_eager
 
 
-def copy_of(mask: Tensor, layout: Any) -> Tensor:
-    """A copy of `mask` that remembers its `layout`."""
-    if not _takes_notes(mask):
-        return mask.clone()
-    with torch.inference_mode(False):  # An inference tensor cannot tell if it has been edited.
-        copy = mask.clone(memory_format=torch.contiguous_format)
-    return note(copy, (layout, mask, copy._version))
+def copy_of(mask: Tensor, layout: Any, bound: int | None) -> Tensor:
+    """A copy of `mask` that remembers its `layout`, and that layout's `bound` on its tokens."""
+    if _takes_notes(mask):
+        with torch.inference_mode(False):  # An inference tensor cannot tell if it has been edited.
+            copy = mask.clone(memory_format=torch.contiguous_format)
+        note(copy, (layout, mask, copy._version))
+    else:
+        copy = mask.clone()
+    if bound is not None:
+        copy.max_tokens = bound  # type: ignore[attr-defined]
+    return copy
+
+
+def bound_of(mask: Tensor) -> int | None:
+    """The `bound` that came with `mask`, in traced code, where `layout_behind` finds nothing."""
+    return None if is_eager() else getattr(mask, "max_tokens", None)
 
 
 def note(mask: Tensor, origin: tuple = (None, None, None)) -> Tensor:

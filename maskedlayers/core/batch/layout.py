@@ -1,7 +1,8 @@
 """Where the real tokens are. Left padding, holes, documents and NaN are solved here, once."""
 
 import copy
-from typing import TypeAlias
+import operator
+from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -9,13 +10,21 @@ from torch import Tensor
 
 from maskedlayers.core.batch import handouts
 from maskedlayers.core.batch.ragged import Ragged
-from maskedlayers.core.batch.sequences import Sequences, flatten, keep
-from maskedlayers.core.batch.static import Static
-from maskedlayers.core.checks import check_fit, check_mask, check_tokens
+from maskedlayers.core.batch.sequences import Sequences, flatten, keep, spread
+from maskedlayers.core.batch.static import Static, closed_up, inverse, real_slots_first
+from maskedlayers.core.checks import (
+    check_fit,
+    check_mask,
+    check_sizes,
+    check_tokens,
+    check_values,
+    refuse_old_exporter,
+)
 from maskedlayers.core.runtime.compiling import eager_operator, uncompiled
 from maskedlayers.core.runtime.devices import upload
 from maskedlayers.core.runtime.internals import unknown_size
 from maskedlayers.core.runtime.modes import can_skip, has_values, is_readable, is_traced
+from maskedlayers.core.runtime.sizes import is_computed, larger, smaller
 
 
 class Layout:
@@ -25,6 +34,10 @@ class Layout:
     waits for the device. With `documents`, (batch, time) integers, a new sequence starts wherever
     the id differs from that of the row's previous real token.
 
+    With `max_tokens`, the mask is never read, and the layers compute that many tokens however many
+    are real. Every shape is then fixed, so one CUDA graph, compiled graph or ONNX file skips the
+    padding of any mask. More real tokens than that are an error.
+
     `layout & keep` makes padding of the tokens where the mask `keep` is False. It keeps every
     document, even one that ends up empty.
 
@@ -33,6 +46,8 @@ class Layout:
     (tensor([2, 1]), tensor([[1, 2, 3, 0]]))
     >>> (layout & torch.tensor([[0, 1, 0, 1]])).lengths
     tensor([1, 0])
+    >>> Layout(torch.tensor([[1, 0, 0], [1, 1, 0]]), max_tokens=4).pack(torch.ones(2, 3, 8)).shape
+    torch.Size([4, 8])
     """
 
     shape: tuple[int, int]
@@ -49,7 +64,12 @@ class Layout:
     _mask: Tensor | None = None
     _slots: Tensor | None = None
 
-    def __init__(self, mask: Tensor | None, *, documents: Tensor | None = None) -> None:
+    def __init__(
+        self, mask: Tensor | None, *, documents: Tensor | None = None, max_tokens: int | None = None
+    ) -> None:
+        if max_tokens is not None:
+            self._close_up(*_within_bound(mask, documents, max_tokens))
+            return
         if mask is None and documents is not None:
             mask = torch.ones_like(documents, dtype=torch.bool)
         mask = check_mask(mask).clone()
@@ -82,15 +102,21 @@ class Layout:
         else:
             self.index, self.sequences = index, Ragged(mask.sum(1), size, time, mask.device)
 
-    def _close_up(self, mask: Tensor) -> None:
-        """The static path: each row's slots are permuted, so that its real tokens come first."""
+    def _close_up(self, mask: Tensor, max_tokens: int | None = None) -> None:
+        """The static path, which reads no value. The real tokens come first, in each row or in all.
+
+        The mask must be known to have at most `max_tokens` real tokens.
+        """
         batch, time = self.shape = mask.shape[0], mask.shape[1]
-        real, slots = mask.long(), torch.arange(batch * time, device=mask.device)
-        lengths = real.sum(1, keepdim=True)
-        closed = torch.where(mask, real.cumsum(1), lengths + (1 - real).cumsum(1)) - 1
-        self._slots = (closed + time * torch.arange(batch, device=mask.device)[:, None]).flatten()
-        self._mask, self.index = mask, torch.zeros_like(self._slots).scatter(0, self._slots, slots)
-        self.sequences = Static(torch.arange(time, device=mask.device) < lengths)
+        self._mask = mask
+        right_padded = torch.arange(time, device=mask.device) < mask.sum(1, keepdim=True)
+        if max_tokens is None:
+            firsts = time * torch.arange(batch, device=mask.device)
+            self._slots = (closed_up(mask) + firsts[:, None]).flatten()
+            self.index, self.sequences = inverse(self._slots), Static(right_padded)
+        else:
+            size = smaller(larger(max_tokens, 1), batch * time)
+            self.index, self.sequences = real_slots_first(mask, size), Static(right_padded, size)
 
     @property
     def device(self) -> torch.device:
@@ -105,10 +131,13 @@ class Layout:
     @property
     def mask(self) -> Tensor:
         """A new bool mask, True at the real tokens. It does not tell documents apart."""
-        return handouts.copy_of(self.real, None if self.has_documents else self)
+        return handouts.copy_of(self.real, None if self.has_documents else self, self.bound)
 
     def pack(self, x: Tensor) -> Tensor:
-        """(batch, time, ...) to (tokens, ...), as `x[mask]` does. It may be a view of `x`."""
+        """(batch, time, ...) to (tokens, ...), as `x[mask]` does. It may be a view of `x`.
+
+        With `max_tokens`, copies of a real token fill the list up. `unpack` drops them.
+        """
         return self.sequences.fill_in(self.gather(x))
 
     def unpack(self, tokens: Tensor) -> Tensor:
@@ -116,8 +145,7 @@ class Layout:
         if self._slots is not None:
             tokens = keep(tokens.index_select(0, self._slots), self.real.flatten())
         elif self.index is not None:
-            slots = tokens.new_zeros(self.shape[0] * self.shape[1], *tokens.shape[1:])
-            tokens = slots.index_add_(0, self.index, tokens)  # Twice as fast as index_copy_.
+            tokens = spread(self.sequences.clear(tokens), self.index, self.shape[0] * self.shape[1])
         elif self.outer is None:
             tokens = self.sequences.clear(tokens)
         return torch.unflatten(tokens, 0, self.shape)
@@ -133,7 +161,7 @@ class Layout:
             return
         old, mask = copy.copy(self), upload(self.real, device)
         if self.sequences.has_stand_ins:
-            return self._close_up(mask)
+            return self._close_up(mask, self.bound)
         self._mask, self.sequences = mask, self.sequences.to(mask.device)
         self.index = None if self.index is None else upload(self.index, device)
         self.host = old if old.device.type == "cpu" else None
@@ -152,6 +180,8 @@ class Layout:
 
     def _narrowed(self, keep: Tensor) -> "Layout":
         mask = self.real & check_mask(keep, self.real, "keep")
+        if self.sequences.is_bounded:
+            return from_mask(mask, skip=False, max_tokens=self.bound)
         if not self.has_documents:
             return Layout(mask)
         # The ids number the documents, which loses only the empty ones.
@@ -168,6 +198,11 @@ class Layout:
     def real(self) -> Tensor:
         """`mask`, but no copy."""
         return self.sequences.mask if self._mask is None else self._mask
+
+    @property
+    def bound(self) -> int | None:
+        """The length of the list of tokens, if `max_tokens` has fixed it."""
+        return self.sequences.size if self.sequences.is_bounded else None
 
     def gather(self, x: Tensor) -> Tensor:
         """`pack`, for code that never looks at the stand-ins."""
@@ -193,7 +228,7 @@ class Layout:
         if self.index is None:
             return self
         inner = object.__new__(Layout)
-        inner.shape = self.shape if self.sequences.has_stand_ins else (1, self.sequences.size)
+        inner.shape = self.shape if self.sequences.lists_all_padding else (1, self.sequences.size)
         inner.sequences, inner.has_documents, inner.outer = self.sequences, self.has_documents, self
         return inner
 
@@ -205,31 +240,37 @@ class Layout:
         """The same tokens, packed if `other` is, and otherwise with one sequence in each row."""
         return self.by_row() if other.outer is None else self.packed()
 
-    def resized(self, lengths: Tensor | None, width: int) -> "Layout":
-        """The layout after a layer that gives the sequences `lengths`, or else all `width`."""
+    def resized(self, lengths: Tensor | None, width: int, size: int | None = None) -> "Layout":
+        """The layout after a layer that gives the sequences `lengths`, or else all `width`.
+
+        A layout with a `bound` has one afterwards too, if the layer can tell that new `size`.
+        """
         sequences = self.sequences
         if lengths is None:
             return in_rows(Sequences(sequences.count, width, self.device))
         if is_readable(lengths) and not sequences.has_stand_ins:
             return in_rows(Ragged(lengths, int(lengths.sum()), width, self.device)).like(self)
         mask = torch.arange(width, device=self.device) < sequences.put(lengths)[:, None]
+        if sequences.is_bounded and size is not None:
+            return from_mask(mask, skip=False, max_tokens=size).like(self)
         return from_mask(mask, skip=mask.is_cpu and can_skip(mask)).like(self)
 
     def __repr__(self) -> str:
         documents = f", documents={self.sequences.count}" if self.has_documents else ""
-        return f"Layout(shape={self.shape}{documents}, device='{self.device}')"
+        bound = "" if self.bound is None else f", max_tokens={self.bound}"
+        return f"Layout(shape={self.shape}{documents}{bound}, device='{self.device}')"
 
 
 Mask: TypeAlias = Tensor | Layout | None
 
 
-def from_mask(mask: Tensor, skip: bool) -> Layout:
+def from_mask(mask: Tensor, skip: bool, max_tokens: int | None = None) -> Layout:
     """The layout of a checked mask. To `skip` its padding, it must be on the host."""
     layout = object.__new__(Layout)
     if skip:
         layout._read(mask)
     else:
-        layout._close_up(mask)
+        layout._close_up(mask, max_tokens)
     return layout
 
 
@@ -244,6 +285,29 @@ def in_rows(sequences: Sequences) -> Layout:
 def repack(x: Tensor, source: Layout, target: Layout) -> Tensor:
     """`x`, moved from one layout of its tokens to another."""
     return x if source is target else target.unpack(source.pack(x))
+
+
+def _within_bound(mask: Any, documents: Tensor | None, max_tokens: int) -> tuple[Tensor, int]:
+    """A checked copy of `mask`, and `max_tokens`. No check waits for an accelerator."""
+    if documents is not None:
+        raise ValueError(
+            "max_tokens cannot be used with documents, as their number would still change from "
+            "batch to batch. Leave one out, or give each document a row with pad_batch."
+        )
+    refuse_old_exporter()
+    limit = "max_tokens"
+    if not is_computed(max_tokens):
+        check_sizes(max_tokens=max_tokens)
+        max_tokens = operator.index(max_tokens)
+        limit = f"max_tokens={max_tokens}"
+    mask = check_mask(mask, wait=False)
+    counts = flatten(mask).long().cumsum(0).view_as(mask) * mask
+    message = (
+        f"the mask has more real tokens (got {{}}) than {limit}. "
+        "Raise max_tokens, or put fewer tokens in the batch."
+    )
+    # A compiler drops a check whose result is not used, so the new mask is made from this one's.
+    return check_values(counts, counts <= max_tokens, message, wait=False) > 0, max_tokens
 
 
 def _document_lengths(ids: Tensor, rows: Tensor) -> Tensor:

@@ -33,10 +33,11 @@ def as_layout(mask: Mask, x: Tensor, *, name: str = "mask") -> Layout:
     >>> as_layout(torch.tensor([[1, 1, 0]]), torch.zeros(1, 3, 8)).lengths
     tensor([2])
     """
+    if isinstance(mask, Layout) and mask.outer is not None:  # A stack has checked it and packed it.
+        assume_equal(x.shape[1], mask.shape[1])
+        return mask
     check_batch(x)
     if isinstance(mask, Layout):
-        if mask.outer is not None:
-            assume_equal(x.shape[1], mask.shape[1])
         check_fit(mask.shape, mask.sequences.device, x, name)
         return mask
     refuse_old_exporter()
@@ -83,8 +84,10 @@ def mask_in_place(mask: Mask, x: Tensor, *, may_skip: bool = True) -> Tensor | N
 
 def _read(mask: Tensor, name: str, wait: bool, refuse_causal: bool = False) -> Layout:
     known = handouts.layout_behind(mask)
-    if known is not None and not (wait and known.sequences.has_stand_ins):
+    if known is not None and not (wait and known.sequences.lists_all_padding):
         return known
+    if (bound := handouts.bound_of(mask)) is not None:
+        return Layout(mask, max_tokens=bound)
     if not ((wait or mask.is_cpu) and can_skip(mask)):
         return from_mask(check_mask(mask, name=name).clone(), skip=False)
     host = check_mask(mask.to("cpu", copy=True), name=name)  # The caller may fill it again.

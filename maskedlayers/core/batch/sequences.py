@@ -13,6 +13,9 @@ from maskedlayers.core.runtime.modes import is_eager, is_exported, is_readable, 
 
 T = TypeVar("T")
 
+# From this many elements on, a CPU adds rows to zeros faster than it copies them there.
+_WORTH_ADDING = 50_000
+
 
 def memoized(method: Callable[[Any], Tensor]) -> Any:
     """A property of `Sequences` that is worked out once for all the layers that see the batch."""
@@ -23,17 +26,25 @@ class Sequences:
     """`count` sequences of `width` tokens each, one after another in a list of `size`.
 
     Two subclasses hold sequences of other lengths: `Ragged` lists only the real tokens, and
-    `Static` every slot. A layer asks any of them for rows, sums or positions in the same way.
+    `Static` a fixed number of slots. A layer asks any of them for rows, sums or positions in the
+    same way.
     """
 
     is_even = True
     """Whether every sequence is known to have `width` tokens."""
     has_stand_ins = False
     """Whether the list has entries for the padding, because the lengths may not be read."""
+    is_bounded = False
+    """Whether those all follow the real tokens, and fill the list up to the user's `max_tokens`."""
 
     def __init__(self, count: int, width: int, device: torch.device) -> None:
         self.count, self.width, self.size, self.device = count, width, count * width, device
         self._memo: dict[Hashable, tuple[Any, Any]] = {}
+
+    @property
+    def lists_all_padding(self) -> bool:
+        """Whether the list has a stand-in for each slot of the padding, and so saves no work."""
+        return self.has_stand_ins and not self.is_bounded
 
     def memo(self, name: Hashable, make: Callable[[], T], given: Any = None) -> T:
         """`make()`, worked out once for all the layers that see this batch.
@@ -215,6 +226,14 @@ def flatten(x: Tensor) -> Tensor:
 def keep(x: Tensor, mask: Tensor, fill: float = 0) -> Tensor:
     """`x` where `mask`, over its leading axes, is True. Multiplying instead would keep NaN."""
     return torch.where(mask[(...,) + (None,) * (x.ndim - mask.ndim)], x, x.new_full((), fill))
+
+
+def spread(tokens: Tensor, index: Tensor, size: int) -> Tensor:
+    """A list of `size` zeros, with the `tokens` in its distinct entries `index`."""
+    zeros = tokens.new_zeros(size, *tokens.shape[1:])
+    if is_readable(tokens) and tokens.numel() >= _WORTH_ADDING:
+        return zeros.index_add_(0, index, tokens)
+    return zeros.index_put_((index,), tokens)
 
 
 def widen(x: Tensor) -> Tensor:

@@ -74,7 +74,9 @@ class KVCache:
         if index.ndim != 1:
             raise ValueError(f"rows must be a list or a 1-D tensor, got {describe(rows)}")
         uploaded = upload(index, self.ledger.device)
-        self._map(lambda each: each[index if each.is_cpu else uploaded.to(each.device)])
+        self._map(
+            lambda each: each.index_select(0, index if each.is_cpu else uploaded.to(each.device))
+        )
         self.ledger.output = self.ledger.resized = None
 
     def detach_(self) -> Self:

@@ -85,17 +85,17 @@ class Ledger:
         self.check_counts()
 
     def add_keys(
-        self, layer: nn.Module, layout: Layout, k: Tensor, v: Tensor, window: int | None
-    ) -> tuple[Keys, Past]:
-        """The keys and values with a chunk's added, and the `Past` from before that.
+        self, layer: nn.Module, layout: Layout, past: Past, k: Tensor, v: Tensor, window: int | None
+    ) -> Keys:
+        """The keys and values of the layer's `past`, with a chunk's added.
 
         With a `window`, what later chunks cannot see is returned, but not kept.
         """
-        chunk, past = layout.sequences, self.past(layer, layout)
+        chunk = layout.sequences
         keys = (past.state or Keys.empty(chunk.count, k, v)).extend(k, v, chunk, past.lengths)
         kept = keys if window is None else keys.forget(chunk.added_to(past.lengths), window)
         self.advance(layer, layout, past, kept)
-        return keys, past
+        return keys
 
     def check_counts(self) -> None:
         """Once `lengths` include this chunk, `KVCache.positions` must have counted as far."""

@@ -100,8 +100,7 @@ def _each_layer(rnn: Any, tokens: Tensor, run: Any) -> Tensor:
 
 def _both_ways_static(rnn: Any, tokens: Tensor, sequences: Sequences, states: States) -> Tensor:
     """Each row is reversed within its length, so that both directions meet the padding last."""
-    mirror = (sequences.repeat(sequences.lengths) - 1 - sequences.positions).clamp(min=0)
-    mirror = sequences.owners * sequences.width + mirror
+    mirror = sequences.repeat(sequences.end(last=True)) - sequences.positions
 
     def run(index: int, tokens: Tensor, backwards: bool) -> Tensor:
         rows = sequences.to_rows(tokens.index_select(0, mirror) if backwards else tokens)

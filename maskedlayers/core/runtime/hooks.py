@@ -44,4 +44,4 @@ def is_altered(module: nn.Module) -> bool:
 
 def is_watched(module: nn.Module) -> bool:
     """Whether it `is_altered`, or any module inside it is."""
-    return any(is_altered(part) for part in module.modules())
+    return any(map(is_altered, module.modules())) if module._modules else is_altered(module)

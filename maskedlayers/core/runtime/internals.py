@@ -111,6 +111,34 @@ def assert_on_device(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
+def flash_attention(
+    qkv: list[Tensor],
+    offsets: tuple[Tensor, Tensor],
+    longest: tuple[int, int],
+    *,
+    dropout: float,
+    scale: float | None,
+    window: tuple[int, int],
+) -> Tensor:
+    """FlashAttention on lists of tokens. Each pair is for the queries and for the keys.
+
+    `window` is how far a query sees to the left and to the right, where -1 is no limit. The public
+    `varlen_attn` has no dropout, and runs Python in both passes. From torch 2.14 on, it may also
+    choose cuDNN, which builds a plan for each number of tokens.
+    """
+    return torch.ops.aten._flash_attention_forward.default(
+        *qkv,
+        *offsets,
+        *longest,
+        dropout,
+        window == (-1, 0),  # is_causal
+        False,  # return_debug_mask
+        scale=scale,
+        window_size_left=window[0],
+        window_size_right=window[1],
+    )[0]
+
+
 def is_called_by(name: str) -> bool:
     """Whether the function that asks was called by one of this name. `inspect.stack` is slow."""
     return sys._getframe(2).f_code.co_name == name

@@ -1,4 +1,4 @@
-"""Ragged batches go through torch's `varlen_attn`: on CUDA, or on a stand-in for its kernel."""
+"""Ragged batches go through FlashAttention: on CUDA, or on a stand-in for its kernel."""
 
 import copy
 from contextlib import nullcontext
@@ -6,13 +6,15 @@ from contextlib import nullcontext
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 import maskedlayers as ml
+from maskedlayers.core.attention import flash
 from maskedlayers.core.runtime.modes import TORCH_VERSION
-from tests.accelerator.flash import on_the_cpu
+from tests.accelerator.flash import standing_in
 from tests.cases import DOCUMENTS, MASKS, Case, alone, close, each_document, poison, results
 
-pytestmark = pytest.mark.skipif(TORCH_VERSION < (2, 11), reason="varlen_attn has no windows there")
+pytestmark = pytest.mark.skipif(TORCH_VERSION < (2, 11), reason="it is not used there")
 HOLES = MASKS["holes"]
 
 
@@ -53,20 +55,19 @@ each_layer = pytest.mark.parametrize("case", LAYERS.values(), ids=LAYERS)
 
 @pytest.fixture
 def calls(device, monkeypatch):
-    """The offsets of each call of `varlen_attn`."""
+    """The offsets of each call of the kernel."""
     if device not in ("cpu", "cuda") or (
         device == "cuda" and not torch.cuda.is_bf16_supported(False)
     ):
         pytest.skip("this device has no FlashAttention")
-    from torch.nn.attention import varlen
 
-    def spy(*args, **kwargs):
-        seen.append(args[3:5])
-        return real(*args, **kwargs)
+    def spy(qkv, offsets, *args, **kwargs):
+        seen.append(offsets)
+        return real(qkv, offsets, *args, **kwargs)
 
-    seen, real = [], varlen.varlen_attn
-    monkeypatch.setattr(varlen, "varlen_attn", spy)
-    with on_the_cpu() if device == "cpu" else nullcontext():
+    seen, real = [], flash.flash_attention
+    monkeypatch.setattr(flash, "flash_attention", spy)
+    with standing_in() if device == "cpu" else nullcontext():
         yield seen
 
 
@@ -122,8 +123,14 @@ def test_a_prompt_goes_through_it_and_the_next_chunk_follows(calls, device):
 
 @pytest.mark.parametrize(
     "options",
-    [{"dropout": 0.1}, {"score_bias": ml.ALiBi(2)}, {"head_dim": 12}, {"head_dim": 264}, {}],
-    ids=["dropout", "bias", "odd heads", "wide heads", "float32"],
+    [
+        {"dropout": 1.0},
+        {"dropout": 0.1, "head_dim": 256},
+        {"score_bias": ml.ALiBi(2)},
+        *({"head_dim": size} for size in (12, 200, 264)),
+        {},
+    ],
+    ids=lambda options: str(options or "float32"),
 )
 def test_what_the_kernel_cannot_do_takes_the_other_way(options, calls, device):
     dtype = torch.half if options else torch.float32
@@ -148,3 +155,86 @@ def test_a_user_who_turns_flash_off_gets_second_order_gradients(calls, device):
         (first,) = torch.autograd.grad(layer(x, HOLES.to(device)).sum(), x, create_graph=True)
         (second,) = torch.autograd.grad(first.square().sum(), x)
     assert second.any() and calls == []
+
+
+@pytest.mark.parametrize("kind", [ml.SelfAttention, ml.CausalSelfAttention])
+def test_its_dropout_averages_to_attention(kind, calls, device):
+    layer = kind(16, 2, dropout=0.3).to(device, torch.half)
+    x, mask = torch.randn(5, 7, 16).to(device, torch.half), HOLES.to(device)
+    many = layer(x.repeat(1000, 1, 1), mask.repeat(1000, 1)).view(1000, 5, 7, 16).float()
+    assert len(calls) == 1 and many.std(0)[mask].min() > 0.01
+    close(many.mean(0), layer.eval()(x, mask), 0.05)
+
+
+@pytest.mark.parametrize("again", [None, False, True], ids=["plain", "checkpoint", "reentrant"])
+@pytest.mark.parametrize("bound", [None, 24])
+def test_its_dropout_is_the_same_in_the_backward_pass(again, bound, calls, device):
+    layer = ml.SelfAttention(16, 2, dropout=0.5, bias=False).to(device, torch.half)
+    x = torch.randn(5, 7, 16).to(device, torch.half).requires_grad_()
+    layout = ml.Layout(HOLES, max_tokens=bound).to(device)
+    out = layer(x, layout) if again is None else checkpoint(layer, x, layout, use_reentrant=again)
+    out.float().sum().backward()
+    weight = layer.v_proj.weight  # The output is linear in it.
+    close((weight.grad.float() * weight).sum(), out.float().sum(), 1e-2)
+    assert calls
+
+
+@each_layer
+@pytest.mark.parametrize("padding", MASKS)
+@pytest.mark.parametrize("spare", [0, 9, 99])
+def test_with_max_tokens_a_batch_equals_its_sequences_alone(case, padding, spare, calls, device):
+    mask, layer = MASKS[padding], case.build().half()
+    x, twin = case.input(mask).half(), copy.deepcopy(layer).double()
+    expected = results(lambda x: alone(twin, x, mask), twin, x.double())
+    layout = ml.Layout(mask.to(device), max_tokens=int(mask.sum()) + spare)
+    found = results(lambda x: layer(x, layout), layer.to(device), poison(x, mask).to(device))
+    close(found, expected, 16 * torch.finfo(torch.half).eps)
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("keys", ["none", "tensor", "bounded"])
+@pytest.mark.parametrize("queries", ["none", "tensor", "bounded"])
+def test_a_context_and_its_queries_may_each_have_max_tokens_or_not(queries, keys, calls, device):
+    def given(form, mask):
+        bounded = ml.Layout(mask, max_tokens=20).to(device)
+        return {"none": None, "tensor": mask.to(device), "bounded": bounded}[form]
+
+    def run(x):
+        context_mask = given(keys, HOLES.roll(1, 0)[:, :5])  # Other rows are empty.
+        return layer(x, given(queries, HOLES), context=x[:, :5].cos(), context_mask=context_mask)
+
+    layer, x = ml.CrossAttention(16, 2).to(device), torch.randn(5, 7, 16).to(device)
+    expected = results(run, layer, x)
+    close(results(run, layer.half(), x.half()), expected, 2e-2)
+    assert len(calls) == ("bounded" in (queries, keys))
+
+
+def test_with_max_tokens_single_slots_and_nothing_real_are_right(calls, device):
+    layer = LAYERS["grouped"].build().to(device, torch.half)
+    for mask in (HOLES[:, :1].to(device), HOLES.to(device) & False):
+        x, layout = torch.randn(*mask.shape, 8).to(device).half(), ml.Layout(mask, max_tokens=4)
+        runs = [lambda x, given=given: layer(x, given) for given in (layout, mask)]
+        close(*(results(run, layer, x) for run in runs), 1e-2)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_with_max_tokens_one_compiled_graph_calls_it_for_every_mask(backend, device):
+    def run(x, mask):
+        with torch.autocast(device, torch.bfloat16):
+            return block(x, ml.Layout(mask, max_tokens=20))
+
+    def noting(graph, inputs):
+        graphs.append(graph.code)
+        return torch._dynamo.lookup_backend(backend)(graph, inputs)
+
+    if device not in ("cpu", "cuda"):
+        pytest.skip("this device has no compiler")
+    torch.compiler.reset()
+    block, graphs = ml.DecoderBlock(8, attention=LAYERS["causal window"].build()).to(device), []
+    compiled = torch.compile(run, fullgraph=True, backend=noting)
+    for mask in (HOLES.to(device), ~HOLES.to(device), HOLES.to(device) & False):
+        x = poison(torch.randn(5, 7, 8).to(device), mask)
+        expected = results(lambda x, mask=mask: block(x, mask), block, x)
+        with standing_in() if device == "cpu" else nullcontext():
+            close(results(lambda x, mask=mask: compiled(x, mask), block, x), expected, 0.1)
+    assert len(graphs) == 1 and "_flash_attention_forward" in graphs[0]

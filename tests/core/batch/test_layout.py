@@ -153,7 +153,9 @@ def test_the_loss_with_a_target_mask_computes_only_the_logits_that_it_needs(layo
     logits, sizes = model.embedding.logits, []
     model.embedding.logits = lambda x: sizes.append(x.shape[1]) or logits(x)
     close(results(lambda x: model(x, layout, target_mask=marked), model, tokens), expected)
-    assert path == "static" or sizes == [int((marked & (ml.token_positions(layout) > 0)).sum())]
+    assert path in ("static", "bounded") or sizes == [
+        int((marked & (ml.token_positions(layout) > 0)).sum())
+    ]
 
 
 def test_documents_attend_to_their_own_contexts(path):
