@@ -136,6 +136,8 @@ def main() -> None:
     for said, names in found.items():
         kinds = dict.fromkeys(names)
         print(f"\n{said}: {len(names)} models of {len(kinds)} architectures\n{' '.join(kinds)}")
+    if set(found) == {"not built"}:
+        sys.exit("no model could be built, so nothing was compared")
     sys.exit("differs" in found)
 
 

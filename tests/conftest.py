@@ -5,6 +5,7 @@ from maskedlayers.core import faster
 from maskedlayers.core.attention import buckets
 from maskedlayers.core.batch import layout, ragged, reading, reductions
 from maskedlayers.core.runtime import modes
+from maskedlayers.skipping import plan
 from tests.accelerator import device as simulated
 
 torch.set_num_threads(1)  # The tensors are tiny, and the tests run in parallel.
@@ -60,6 +61,12 @@ def force_faster_products(patch):
 def path(request, monkeypatch):
     force(request.param, monkeypatch)
     return request.param
+
+
+@pytest.fixture
+def packs_any_batch(monkeypatch):
+    """On an accelerator, `skip_padding` would leave a tiny batch alone."""
+    monkeypatch.setattr(plan, "is_worth_packing", lambda x: True)
 
 
 def pytest_addoption(parser):

@@ -1,32 +1,28 @@
 """Changing a model's classes, and keeping the change only if the model still gives its results."""
 
-import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from maskedlayers.calling.forwards import parameters_of
-from maskedlayers.core.checks import describe
-from maskedlayers.core.runtime.internals import pytree
-from maskedlayers.core.trials import Widened, on_trial, temporarily
-from maskedlayers.skipping.classes import is_changed, is_stock, with_role
-from maskedlayers.skipping.roles import Request, serving
+from maskedlayers.skipping import habits, roles, self_check, trust
+from maskedlayers.skipping.classes import give_role, head_of, is_changed, take_role
+from maskedlayers.skipping.habits import Obstacle
 
 Model = TypeVar("Model", bound=nn.Module)
 
-# As many rows as slots, so that a multiple-choice head can take each row for a choice.
-_MASK = "11111111 11110000 00000111 11000011 10000000 01000110 00011000 11100000"
+_CONVERTIBLE = {"mpnet": "MPNet", "t5": "T5"}  # Those of the refused models that we can convert.
 
 
-def skip_padding(model: Model) -> Model:
+def skip_padding(model: Model, enabled: bool = True) -> Model:
     """Make a transformers `model`, or those inside a module, skip the padding. Returns `model`.
 
     Outputs at real tokens, losses and gradients stay the model's own, and so do its names, its
-    signature and its `state_dict`. Outputs at the padding are no longer computed. The model is run
-    on a few tokens with and without the change, and is left as it was if this raises.
+    signature and its `state_dict`. Outputs at the padding are no longer computed, and a backward
+    pass raises if the loss has read them. `testing.check_skipping` checks any other use.
+
+    The model is run on a few tokens with and without the change, and is left as it was if this
+    raises. `enabled=False` undoes the change.
 
     >>> from transformers import BertConfig, BertModel
     >>> bert = skip_padding(BertModel(BertConfig(hidden_size=12, num_hidden_layers=1)))
@@ -34,131 +30,124 @@ def skip_padding(model: Model) -> Model:
     >>> bert(input_ids=7 * mask, attention_mask=mask).last_hidden_state.shape
     torch.Size([2, 4, 12])
     """
-    transformers: Any = sys.modules.get("transformers")
-    kind = () if transformers is None else transformers.PreTrainedModel
-    if not (found := [*_outermost(model, kind)]):
+    if not enabled and isinstance(model, nn.Module):
+        for part in filter(is_changed, model.modules()):
+            take_role(part)
+        return model
+    if not (found := habits.models_in(model)):
         raise TypeError(
             f"there is no transformers model in this {type(model).__name__}. Our own layers skip "
             "the padding already. For a pipeline, pass its `model`."
         )
-    if int(transformers.__version__.split(".")[0]) < 5:
-        raise RuntimeError(
-            f"skip_padding needs transformers 5, got {transformers.__version__}. Upgrade it, or "
-            "convert the model with convert.from_transformers."
-        )
+    _check_version()
+    _check_wrapper(model)
     with ExitStack() as undo:
         for each in found:
-            # A decoder reads the encoder's padding only through the mask.
-            inner = each.get_encoder() if getattr(each.config, "is_encoder_decoder", 0) else each
-            each = inner if isinstance(inner, kind) else each
-            layers = [*_outermost(each, transformers.GradientCheckpointingLayer)]
-            if not (is_changed(each) and any(map(is_changed, layers))):
-                _check_kind(each)
-                _change(each, layers, kind, undo)
+            if not (is_changed(each) and any(map(is_changed, habits.layers_in(each)))):
+                _check_model(each)
+                _change(each, undo)
         undo.pop_all()
     return model
 
 
-def _outermost(module: Any, kinds: Any) -> Iterator[Any]:
-    if isinstance(module, kinds):
-        yield module
-    elif isinstance(module, nn.Module):
-        for child in module.children():
-            yield from _outermost(child, kinds)
+def _change(model: Any, undo: ExitStack) -> None:
+    """Give the parts their roles, and put in `undo` how to take them back."""
+    try:
+        expected, obstacles = self_check.run_unchanged(model)
+    except Exception as error:
+        cause = f"the check cannot run it on input_ids and an attention_mask ({error!r})"
+        raise _refusal(model, f"{cause}. Try the text model inside it.") from error
+    fitting = [layer for layer, obstacle in obstacles.items() if obstacle is None]
+    if not fitting:
+        raise _refusal_for(model, [habits.obstacle_in_attention(model), *obstacles.values()])
+
+    for part, role in _roles(model, fitting).items():
+        if not is_changed(part):
+            undo.callback(take_role, part)
+            give_role(part, role)
+            if role is roles.as_layer:
+                part._checked_parts = trust.own_parts(part) if part in fitting else None
+
+    try:
+        found, plans = self_check.run_changed(model)
+        same = self_check.agree(found, expected)
+    except Exception as error:
+        raise _refusal(model, f"its layers fail on a packed row ({error!r}).") from error
+    if not any(plan.packed for plan in plans):
+        raise _refusal_for(model, [obstacle for plan in plans for obstacle in plan.obstacles])
+    if not same:
+        cause = "it then gives other results, so it reads the padding or counts slots."
+        raise _refusal(model, cause)
 
 
-def _check_kind(model: Any) -> None:
-    name, attention = type(model).__name__, model.config._attn_implementation
-    if "QuestionAnswering" in name or "start_positions" in parameters_of(type(model).forward):
+def _roles(model: Any, fitting: list[nn.Module]) -> dict[Any, roles.Role]:
+    """The role of each part to change, given the layers whose arguments can be packed."""
+    found: dict[Any, roles.Role] = {model: roles.as_model}
+    for part in model.modules():
+        is_model = isinstance(part, habits.library().PreTrainedModel)
+        if is_model and any(layer in fitting for layer in habits.own_layers(part)):
+            found[part] = roles.as_stack
+    # Their whole class changes, since accelerate finds the layers to shard by one class's name.
+    kinds = set(map(type, fitting))
+    found |= {layer: roles.as_layer for layer in habits.layers_in(model) if type(layer) in kinds}
+    if (head := head_of(model)) is not None:
+        found[head] = roles.as_head
+    return found
+
+
+def _check_version() -> None:
+    version = habits.library().__version__
+    if tuple(map(int, version.split(".")[:2])) < habits.OLDEST_VERSION:
+        oldest = ".".join(map(str, habits.OLDEST_VERSION))
+        raise RuntimeError(
+            f"skip_padding needs transformers {oldest} or later, got {version}. Upgrade it, or "
+            "convert the model with convert.from_transformers."
+        )
+
+
+def _check_wrapper(wrapper: nn.Module) -> None:
+    if any(map(habits.expands_queries, wrapper.modules())):
+        raise ValueError(
+            f"this {type(wrapper).__name__} has a query_expansion with attend=False, as ColBERT "
+            "does. Its scores then read the outputs at each query's padding, so that padding "
+            "cannot be skipped."
+        )
+
+
+def _check_model(model: Any) -> None:
+    name = type(model).__name__
+    if habits.answers_questions(model):
         raise ValueError(
             f"a {name} takes a softmax over all slots, so its results depend on the padding. Use "
             "the base model, and a span head of your own with functional.masked_log_softmax."
         )
-    if attention != "sdpa" and model._supports_sdpa:
+    if model._supports_sdpa and (obstacle := habits.obstacle_in_attention(model)):
+        raise _refusal_for(model, [obstacle])
+    if any(weight.is_meta for weight in model.parameters()):
         raise ValueError(
-            f"skip_padding needs attn_implementation='sdpa', but this {name} has {attention!r}. "
-            "Call model.set_attn_implementation('sdpa') first."
+            f"this {name} is offloaded or on the meta device. Call skip_padding once the weights "
+            "are loaded, and before accelerate offloads them."
         )
-    if "forward" in vars(model) or any(weight.is_meta for weight in model.parameters()):
+    if "forward" in vars(model):
         raise ValueError(
-            f"this {name} is offloaded, on the meta device, or has a replaced forward. Call "
-            "skip_padding once the weights are loaded, and before accelerate or another tool."
+            f"the forward of this {name} has been replaced, as accelerate and trainers do. Call "
+            "skip_padding before that. If a trainer built the model itself, change the model "
+            "inside: skip_padding(trainer.model.base_model), or with an adapter, "
+            "skip_padding(trainer.model.get_base_model().base_model)."
         )
 
 
-def _change(model: Any, layers: list[nn.Module], model_class: Any, undo: ExitStack) -> None:
-    """Try every layer, and keep those that were seen to pack."""
-    name = type(model).__name__
-    try:
-        expected, _ = _try(model)
-    except Exception as error:
-        cause = f"the check cannot run it on input_ids and an attention_mask ({error!r})"
-        raise _refusal(name, cause) from error
-
-    def give_roles(layers: list[nn.Module], undo: ExitStack) -> None:
-        for part, role in _roles(model, layers, model_class).items():
-            if not is_changed(part):
-                kind: Any = type(part)
-                undo.callback(setattr, part, "__class__", kind)
-                part.__class__ = with_role(kind, role)
-
-    try:
-        with ExitStack() as trial:
-            give_roles(layers, trial)
-            _, packed = _try(model)
-        give_roles(packed, undo)
-        found, packed = _try(model)
-        same = all(_agree(*pair) for pair in zip(found, expected, strict=True))
-    except Exception as error:
-        raise _refusal(name, f"its layers fail on a packed row ({error!r})") from error
-    if not packed:
-        needs = "the usual mask, SDPA, and no hook or foreign module inside"
-        raise _refusal(name, f"no layer has what that takes, which is {needs}")
-    if not same:
-        raise _refusal(name, "it then gives other results, so it reads the padding or counts slots")
+def _refusal_for(model: Any, obstacles: list[Obstacle | None]) -> ValueError:
+    """For a model in which no layer can pack."""
+    if obstacle := next(filter(None, obstacles), None):
+        return _refusal(model, obstacle.in_words(model))
+    if habits.layers_in(model):
+        return _refusal(model, "it does not pass its mask and its keywords on to its layers.")
+    return _refusal(model, "none of its layers is a GradientCheckpointingLayer.")
 
 
-def _refusal(name: str, cause: str) -> ValueError:
-    return ValueError(
-        f"this {name} cannot skip its padding, and is left as it was: {cause}. MPNet and T5 skip "
-        "it once converted with convert.from_transformers. For others, try the text model inside."
-    )
-
-
-def _roles(model: Any, layers: list[nn.Module], model_class: type) -> dict[nn.Module, str]:
-    roles: dict[nn.Module, str] = {model: "model"} | dict.fromkeys(layers, "layer")
-    for part in model.modules():
-        inside = (_outermost(child, (model_class, *map(type, layers))) for child in part.children())
-        if isinstance(part, model_class) and any(each in layers for own in inside for each in own):
-            roles[part] = "stack"  # type: ignore[index]
-    if is_stock(type(model)) and type(head := model.get_output_embeddings()) is nn.Linear:
-        roles[head] = "head"
-    return roles
-
-
-def _try(model: Any) -> tuple[list[Tensor], list[nn.Module]]:
-    """What the model gives for a few real tokens, and the layers that packed them."""
-    mask = torch.tensor([[*map(int, row)] for row in _MASK.split()], device=model.device)
-    ids = 3 + torch.arange(mask.numel(), device=mask.device).view_as(mask) * 5 % 7
-    causal = any(getattr(part, "is_causal", False) for part in model.modules())
-    half = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in model.parameters())
-    configs = [part.config for part in model.modules() if hasattr(part, "config")]
-    with (
-        on_trial(model.modules()),
-        temporarily(configs, use_cache=causal, output_router_logits=False),
-        torch.autocast(mask.device.type, enabled=False),
-        Widened(torch.float32) if half else nullcontext(),
-        serving(Request()) as request,
-    ):
-        out = model(input_ids=ids, attention_mask=mask)
-    leaves = [x for x in pytree.tree_leaves(out) if isinstance(x, Tensor) and x.is_floating_point()]
-    if not leaves:
-        raise TypeError(f"it returns {describe(out)}, which holds no floats to compare")
-    real = [x[mask.cpu() == 1] if x.shape[:2] == mask.shape else x for x in leaves]
-    return real, [layer for packing in request.packings for layer in packing.layers]
-
-
-def _agree(found: Tensor, expected: Tensor) -> bool:
-    tolerance = 1e-4 if found.is_cpu else 1e-2  # An accelerator may multiply more coarsely.
-    usable = expected.abs() < 1e4  # The others are banned logits.
-    return bool((found[usable] - expected[usable]).norm() <= tolerance * expected[usable].norm())
+def _refusal(model: Any, cause: str) -> ValueError:
+    message = f"this {type(model).__name__} cannot skip its padding, and is left as it was: {cause}"
+    if family := _CONVERTIBLE.get(model.config.model_type):
+        message += f" {family} skips it once you convert it with convert.from_transformers."
+    return ValueError(message)

@@ -5,49 +5,111 @@ in `DataParallel`'s replicas.
 """
 
 import functools
+import inspect
 from typing import Any
 
 from torch import nn
 
 from maskedlayers.calling.forwards import parameters_of
 from maskedlayers.core.runtime.compiling import with_own_code
-from maskedlayers.core.runtime.hooks import home_of
-from maskedlayers.skipping import roles
+from maskedlayers.skipping import habits, roles, trust
+from maskedlayers.skipping.roles import Role
+
+# A pickle holds a role by this name.
+_SAVED_ROLES: dict[str, Role] = {
+    "model": roles.as_model,
+    "stack": roles.as_stack,
+    "layer": roles.as_layer,
+    "head": roles.as_head,
+}
 
 
 def is_changed(module: nn.Module) -> bool:
     return hasattr(type(module), "_padding_role")
 
 
-def is_stock(kind: Any) -> bool:
-    """Whether its `forward` is transformers', whose head reads nothing but the hidden states."""
-    return home_of(kind.forward).startswith("transformers.")
+def give_role(module: nn.Module, role: Role) -> None:
+    if not is_changed(module):
+        kind: Any = type(module)
+        module.__class__ = _with_role(kind, role)
+
+
+def take_role(module: nn.Module) -> None:
+    module.__class__ = _without_role(type(module))
+    for name in ("_checked_parts", "_padding_trial"):
+        vars(module).pop(name, None)
+
+
+def head_of(model: Any) -> nn.Module | None:
+    """The vocabulary's head, if it may play that role."""
+    head = model.get_output_embeddings() if habits.is_stock(type(model)) else None
+    return head if type(head) is nn.Linear else None
 
 
 @functools.cache
-def with_role(kind: Any, role: str) -> type[nn.Module]:
-    """The subclass of `kind` that plays the role of that name in `roles`."""
-    play, names = getattr(roles, role), parameters_of(kind.forward)
+def _with_role(kind: Any, role: Role) -> type[nn.Module]:
+    names = parameters_of(kind.forward)
+    saved_role = next(name for name, each in _SAVED_ROLES.items() if each is role)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return play(kind.forward, names, self, *args, **kwargs)  # A tool may patch it later.
+        # A tool may patch `kind.forward` later, or keep this method after the change is undone.
+        if not is_changed(self):
+            return kind.forward(self, *args, **kwargs)
+        return role(kind.forward, names, self, *args, **kwargs)
 
     def reduce(self: nn.Module, _protocol: int) -> tuple:
-        return _blank, (kind, role), self.__getstate__()
-
-    def loss_function(self: nn.Module) -> Any:
-        loss = kind.loss_function.fget(self)
-        is_plain = getattr(loss, "__name__", None) == "ForCausalLMLoss"
-        return functools.partial(roles.language_loss, loss) if is_plain else loss
+        return _blank, (kind, saved_role), self.__getstate__()
 
     # transformers looks a model up by the name and the module of its class, and saves that name.
     body = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
     body["forward"] = functools.wraps(kind.forward)(with_own_code(forward, kind.__name__))
-    if role in ("model", "stack") and is_stock(kind):
-        body["loss_function"] = kind.loss_function.getter(loss_function)
-    return type(kind.__name__, (kind,), body | {"__reduce_ex__": reduce, "_padding_role": role})
+    body |= {"__reduce_ex__": reduce, "_padding_role": saved_role}
+    if role is roles.as_layer:
+        body |= _members_of_a_layer(kind)
+    elif role is not roles.as_head:
+        body |= _members_of_a_model(kind)
+    return type(kind.__name__, (kind,), body)
+
+
+def _members_of_a_layer(kind: Any) -> dict[str, Any]:
+    def set_state(self: Any, state: dict[str, Any]) -> None:
+        kind.__setstate__(self, state)
+        if "_checked_parts" not in state:  # It was pickled by 0.4.0.
+            self._checked_parts = trust.own_parts(self)
+
+    # The parts that the self-check has seen. They are None in a layer that never packs.
+    return {"_checked_parts": None, "__setstate__": set_state}
+
+
+def _members_of_a_model(kind: Any) -> dict[str, Any]:
+    def set_output_embeddings(self: Any, *args: Any, **kwargs: Any) -> None:
+        kind.set_output_embeddings(self, *args, **kwargs)  # As when the vocabulary is resized.
+        if is_changed(self) and (head := head_of(self)) is not None:
+            give_role(head, roles.as_head)
+
+    def loss_function(self: nn.Module) -> Any:
+        loss = kind.loss_function.fget(self)
+        if not habits.is_language_loss(loss):
+            return loss
+        return functools.update_wrapper(functools.partial(roles.language_loss, loss), loss)
+
+    members = {"_padding_trial": None, "set_output_embeddings": set_output_embeddings}
+    if habits.is_stock(kind) and isinstance(
+        inspect.getattr_static(kind, "loss_function"), property
+    ):
+        members["loss_function"] = kind.loss_function.getter(loss_function)
+    return members
+
+
+def _without_role(kind: Any) -> Any:
+    if not hasattr(kind, "_padding_role"):
+        return kind
+    if "_padding_role" in vars(kind):
+        return kind.__base__
+    # FSDP2 and torch's parametrizations put a class of their own making on top of ours.
+    return type(kind.__name__, tuple(map(_without_role, kind.__bases__)), dict(vars(kind)))
 
 
 def _blank(kind: type, role: str) -> nn.Module:
     """Pickles name this function and the role, since the subclass has no name of its own."""
-    return object.__new__(with_role(kind, role))
+    return object.__new__(_with_role(kind, _SAVED_ROLES[role]))

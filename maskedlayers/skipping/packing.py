@@ -1,60 +1,79 @@
 """The slots of a batch that a transformers layer computes, and its stand-ins for mask and cache."""
 
-from functools import cached_property
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from maskedlayers.core.attention.buckets import Buckets, plan_buckets
 from maskedlayers.core.attention.sdpa import Options, sdpa
 from maskedlayers.core.batch.layout import Layout
+from maskedlayers.core.batch.sequences import spread
 from maskedlayers.core.faster import recurring_tokens
+from maskedlayers.skipping.alarm import Alarm
 
 _SDPA = F.scaled_dot_product_attention
 
 
 class Packing:
-    """One call's `mask`, (batch, time). It is read when the first layer packs, if any does.
+    """The slots to compute for a `mask`, (batch, time). Working them out waits for the device once.
 
     Heads and losses read some of the padding, so that is computed too: both ends of each row, the
-    `marked` slots, and the slot before each real or marked one, whose logits predict it.
+    `scored` and the `classified` slots, and the slot before each of those or before a real one,
+    whose logits predict it.
     """
 
-    def __init__(self, mask: Tensor, marked: list[Tensor]) -> None:
-        self.mask, self.marked = mask, marked
-        self.layers: list[nn.Module] = []  # Those that have packed.
-        self._cuts: dict[tuple[int, Buckets], tuple[Tensor, list]] = {}
+    def __init__(self, mask: Tensor, scored: list[Tensor], classified: Tensor | None) -> None:
+        def fitted(marks: Tensor | None) -> Tensor:
+            # Labels for whole sequences mark no slot. If they happen to fit, a few more are kept.
+            if marks is None or marks.numel() != mask.numel():
+                return torch.zeros_like(mask, dtype=torch.bool)
+            return marks.to(mask.device).reshape(mask.shape)
 
-    @cached_property
-    def layout(self) -> Layout:
-        kept = self.mask != 0
-        for marks in self.marked:
-            kept = kept | marks.to(kept.device).reshape(kept.shape)
-        kept = kept.cpu()
+        marks = torch.stack([mask != 0, fitted(classified), *map(fitted, scored)]).cpu()
+        real, is_scored = marks[0], marks[2:].any(0)
+        self.scores_all_padding = not real.all() and bool((real | is_scored).all())
+        kept = marks.any(0)
         kept = kept | kept.roll(-1, 1)
         kept[:, 0] = kept[:, -1] = True
-        if self.mask.is_cpu:  # A little more padding gives a number of tokens that recurs.
-            count = int(kept.sum())
-            kept |= (~kept).flatten().cumsum(0).view_as(kept) <= recurring_tokens(count) - count
-        return Layout(kept).to(self.mask.device)
+        # A little more padding gives a number of tokens that recurs, and so few shapes to prepare.
+        count = int(kept.sum())
+        kept |= (~kept).flatten().cumsum(0).view_as(kept) <= recurring_tokens(count) - count
+
+        self.layout = Layout(kept).to(mask.device)
+        self._alarm = Alarm(self.layout.real.flatten())
+        self._cuts: dict[tuple[int, Buckets], tuple[Tensor, list]] = {}
 
     def fits(self, x: Tensor) -> bool:
-        return x.ndim == 3 and x.shape[:2] == self.mask.shape and x.device == self.mask.device
+        return x.ndim == 3 and x.shape[:2] == self.layout.shape and x.device == self.layout.device
 
     def gather(self, x: Tensor) -> Tensor:
         """(batch or 1, time, ...) to one row, (1, tokens, ...)."""
         batch, time = self.layout.shape
-        if x.shape[:2] not in ((batch, time), (1, time)) or self.layout.index is None:
+        if x.shape[:2] not in ((batch, time), (1, time)):
             raise ValueError(f"cannot gather the tokens of a tensor of shape {tuple(x.shape)}")
-        index = self.layout.index if len(x) == batch else self.layout.index % time
+        index = self._index if len(x) == batch else self._index % time
         return x.flatten(0, 1).index_select(0, index)[None]
 
     def scatter(self, row: Tensor, x: Tensor) -> Tensor:
         """Undo `gather`. The other slots keep `x`, as zeros would make `h / h.norm()` NaN."""
-        slots = x.detach().to(row.dtype).flatten(0, 1)
-        return slots.index_copy(0, self.layout.index, row.squeeze(0)).view(x.shape)  # type: ignore[arg-type]
+        slots = x.detach().to(row.dtype).flatten(0, 1).index_copy(0, self._index, row.squeeze(0))
+        return self._alarm.watch(slots).view(x.shape)
+
+    def among_zeros(self, tokens: Tensor) -> Tensor:
+        """(tokens, dim) to (batch, time, dim)."""
+        batch, time = self.layout.shape
+        return self._alarm.watch(spread(tokens, self._index, batch * time)).view(batch, time, -1)
+
+    def padded_heads(self, row: Tensor) -> Tensor:
+        """Keys or values, (1, heads, tokens, head_dim), to (batch, heads, time, head_dim)."""
+        return self.layout.unpack(row.squeeze(0).transpose(0, 1)).transpose(1, 2)
+
+    @property
+    def _index(self) -> Tensor:
+        assert self.layout.index is not None  # No layer packs if no slot is skipped.
+        return self.layout.index
 
     def cut(self, mask: Tensor, buckets: Buckets) -> list[tuple[Tensor, Tensor | None]]:
         """The model's 4-D mask for each bucket, and which queries see a key, unless all do."""
@@ -108,9 +127,22 @@ class PackedCache:
     """
 
     def __init__(self, packing: Packing, cache: Any) -> None:
-        self._layout, self._cache = packing.layout, cache
+        self._packing, self._cache = packing, cache
 
     def update(self, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        padded = (self._layout.unpack(x.squeeze(0).transpose(0, 1)).transpose(1, 2) for x in (k, v))
-        self._cache.update(*padded, *args, **kwargs)
+        self._cache.update(*map(self._packing.padded_heads, (k, v)), *args, **kwargs)
         return k, v
+
+
+class PackedKeys:
+    """Stands in for the keys and values that layers share. Those stay padded, for any reader."""
+
+    def __init__(self, packing: Packing, shared: Any) -> None:
+        self._packing, self._shared = packing, shared
+
+    def __setitem__(self, name: str, rows: tuple[Tensor, ...]) -> None:
+        self._shared[name] = tuple(map(self._packing.padded_heads, rows))
+
+    def __getitem__(self, name: str) -> tuple[Tensor, ...]:
+        gather = self._packing.gather
+        return tuple(gather(x.transpose(1, 2)).transpose(1, 2) for x in self._shared[name])

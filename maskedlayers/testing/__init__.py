@@ -2,5 +2,13 @@
 
 from maskedlayers.testing.leaks import check_cache, check_causal, check_documents, check_padding
 from maskedlayers.testing.report import LeakError
+from maskedlayers.testing.skipping import check_skipping
 
-__all__ = ["LeakError", "check_cache", "check_causal", "check_documents", "check_padding"]
+__all__ = [
+    "LeakError",
+    "check_cache",
+    "check_causal",
+    "check_documents",
+    "check_padding",
+    "check_skipping",
+]

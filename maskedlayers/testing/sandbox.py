@@ -25,13 +25,19 @@ class Snapshot:
     """A module tree's attributes, hooks, modes, parameters and buffers.
 
     Unlike a deep copy, this also suits modules that hold closures, locks or cached activations.
+    The copies lie beside their tensors, or `on_host`, where they take none of a GPU's memory.
     """
 
-    def __init__(self, module: nn.Module) -> None:
-        tensors = [*module.parameters(), *module.buffers()]
+    def __init__(self, module: nn.Module, on_host: bool = False) -> None:
+        # Quantized weights never train, and bitsandbytes may store them anew as it runs.
+        weights = [t for t in module.parameters() if t.is_floating_point() or t.is_complex()]
+        tensors = [t for t in (*weights, *module.buffers()) if not t.is_meta]
         if any(nn.parameter.is_lazy(tensor) for tensor in tensors):
             raise ValueError("the module has lazy parameters. Run it once before checking it.")
-        self._tensors = [(t, t.detach().clone(), t.requires_grad) for t in tensors]
+        self._tensors = [
+            (t, t.detach().to("cpu" if on_host else t.device, copy=True), t.requires_grad)
+            for t in tensors
+        ]
         attributes = [vars(part) for part in module.modules()]
         held = [v for each in attributes for v in each.values() if type(v) in _CONTAINERS]
         self._containers: list[Any] = [(each, copy.copy(each)) for each in attributes + held]
@@ -43,7 +49,7 @@ class Snapshot:
         for tensor, value, requires_grad in self._tensors:
             if tensor.requires_grad != requires_grad:
                 tensor.requires_grad_(requires_grad)
-            if tensor.is_sparse or not torch.equal(tensor, value):
+            if tensor.is_sparse or not torch.equal(tensor.detach().to(value.device), value):
                 tensor.data.copy_(value)  # Through .data, so that a pending backward still runs.
 
 
@@ -108,8 +114,9 @@ def switch_off_dropout(part: Any) -> None:
     """By attribute, which also reaches an RNN's kernel and checkpointing's second pass."""
     if isinstance(part, _DROPOUT_LAYERS):
         part.p = 0.0
-    if isinstance(vars(part).get("dropout"), float):
-        part.dropout = 0.0
+    for name, rate in vars(part).items():
+        if name.endswith("dropout") and isinstance(rate, float):
+            setattr(part, name, 0.0)
     if isinstance(part, nn.RNNBase):  # cuDNN has no backward in evaluation mode.
         part.training = True
 

@@ -26,6 +26,11 @@ _ROUNDING = {torch.bfloat16: (2**-8, 2**-4), torch.float16: (2**-11, 2**-7)}
 _SINGLE = (1e-5, 1e-4)
 
 
+def rounding(dtypes: set[torch.dtype], *, moved: bool) -> float:
+    """The relative difference that the coarsest of these explains."""
+    return max(_ROUNDING.get(dtype, _SINGLE)[moved] for dtype in dtypes)
+
+
 def differs(a: Tensor, b: Tensor, tolerance: float) -> Tensor:
     """Where two results differ, relative to their own and to their typical size."""
     if not a.is_floating_point():
@@ -139,7 +144,7 @@ class Subject:
     def tolerance(self, *, moved: bool) -> float:
         if self.given_tolerance is not None:
             return self.given_tolerance
-        return max(_ROUNDING.get(dtype, _SINGLE)[moved] for dtype in self._dtypes)
+        return rounding(self._dtypes, moved=moved)
 
     def _call(self, batch: Batch, cache: KVCache | None) -> Any:
         batch = batch.arranged(torch.clone)  # The module may write into its inputs.

@@ -1,5 +1,10 @@
 """A model that skips its padding gives what it gave before."""
 
+import copy
+import warnings
+from contextlib import nullcontext
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +13,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import maskedlayers as ml
-from benchmarks.architectures import batches, results
+from benchmarks.architectures import batches, results, sizes_for
 from tests.cases import close
 from tests.conftest import force, force_faster_products
 from tests.skipping.models import (
@@ -20,8 +25,10 @@ from tests.skipping.models import (
     pair,
     plain,
     rows_seen,
+    training_step,
 )
 
+pytestmark = pytest.mark.usefixtures("packs_any_batch")
 each_padding = pytest.mark.parametrize("padding", MASKS)
 
 
@@ -122,6 +129,55 @@ def test_generate_gives_the_same_tokens(name, options):
     close(*(each.generate(**given) for each in pair(name, "language")), 0)
 
 
+@pytest.mark.parametrize("hooked", [None, 1, 3], ids=["plain", "hook on a giver", "on a taker"])
+@pytest.mark.filterwarnings("ignore:.*has a hook")
+def test_layers_may_share_their_keys(hooked):
+    if not hasattr(transformers, "Gemma4TextConfig"):
+        pytest.skip("this transformers has no Gemma 4")
+    options = {"num_kv_shared_layers": 2, "hidden_size_per_layer_input": 0}
+    options |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
+    config = transformers.Gemma4TextConfig(**sizes_for(transformers.Gemma4TextConfig()) | options)
+    twin = transformers.Gemma4ForCausalLM(config).eval()
+    model, given = ml.skip_padding(copy.deepcopy(twin)), batch()
+    if hooked is not None:
+        model.model.layers[hooked].mlp.register_forward_hook(lambda *_: None)
+    with rows_seen(model) as seen:
+        close(training_step(model, given), training_step(twin, given), 1e-3)
+    assert min(seen) < 100
+    given = batch(labels=False) | {"max_new_tokens": 6, "do_sample": False}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "skip_padding")
+        close(*(each.generate(**given) for each in (model, twin)), 0)
+
+
+@pytest.mark.parametrize("vocabulary", [1, 4, 9])
+def test_a_vocabulary_may_be_tiny(vocabulary):
+    config = plain("bert", "base").config
+    config.vocab_size, config.pad_token_id = vocabulary, 0
+    twin, mask = transformers.BertModel(config).eval(), MASKS["right"]
+    model, ids = ml.skip_padding(copy.deepcopy(twin)), torch.randint(vocabulary, mask.shape)
+    close(*(each(ids, mask)[0][mask] for each in (model, twin)))
+
+
+@pytest.mark.parametrize("where", ["model", "model.norm", "lm_head"])
+@pytest.mark.parametrize("other", ["another model", "its base model", "a 4-D mask"])
+def test_a_hook_may_run_another_changed_model(where, other):
+    def hook(*_):
+        given = four_d if other == "a 4-D mask" else padded
+        found.append((second.model if other == "its base model" else second)(**given)[0])
+
+    (model, twin), (second, second_twin) = pair("llama", "language"), pair("llama", "language")
+    padded, found, ids = batch(labels=False), [], torch.randint(3, 64, (4, 40))
+    four_d = {"input_ids": ids, "attention_mask": torch.ones(4, 1, 40, 40).tril().bool()}
+    model.get_submodule(where).register_forward_pre_hook(hook)
+    close(model(ids).logits, twin(ids).logits)
+    given = batch("right")
+    close(model(**given).loss, twin(**given).loss)
+    assert not model(**given).logits[1, 20].any()  # Its own head still skips.
+    if other == "a 4-D mask":
+        close(found[1], second_twin(**four_d)[0])
+
+
 def test_a_prompt_and_the_vocabulary_head_skip():
     def work(model):
         with FlopCounterMode(display=False) as counter:
@@ -202,6 +258,27 @@ def test_checkpointing_repeats_the_faster_products(name, reentrant, monkeypatch)
     assert_same_and_cheaper(model.train(), twin.train(), batch())
     weight = next(each for key, each in model.named_parameters() if "query" in key or "q_" in key)
     assert sum(each is weight for each in taken) == 2
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("hooked_in", ["forward", "backward"])
+@pytest.mark.filterwarnings("ignore:.*has a hook")
+def test_a_checkpoint_does_in_its_second_pass_what_it_did_in_the_first(reentrant, hooked_in):
+    def gradients():
+        torch.manual_seed(1)
+        model.zero_grad()
+        hook = partial(model.bert.encoder.layer[1].output.register_forward_hook, lambda *_: None)
+        with hook() if hooked_in == "forward" else nullcontext():
+            loss = model(**given).loss
+        with hook() if hooked_in == "backward" else nullcontext():
+            loss.backward()
+        return [each.grad for each in model.parameters()]
+
+    model = transformers.BertForMaskedLM(plain("bert", "base").config)
+    model, given = ml.skip_padding(model), batch()
+    expected = gradients()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    close(gradients(), expected)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

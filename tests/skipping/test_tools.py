@@ -7,16 +7,21 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import accelerate
 import peft
 import pytest
 import torch
 import transformers
+from accelerate.utils.dataclasses import get_module_class_from_name
 from torch import nn
 
 import maskedlayers as ml
+from benchmarks import architectures
 from maskedlayers.convert import from_transformers
+from maskedlayers.skipping.classes import is_changed
+from maskedlayers.skipping.plan import is_worth_packing
 from tests.accelerator.device import counting
 from tests.cases import close
 from tests.skipping.models import MASKS, assert_same_and_cheaper, batch, pair, plain, rows_seen
@@ -73,11 +78,11 @@ def test_what_it_saves_loads_without_this_package(tmp_path):
     assert json.loads(files[0]["config.json"])["architectures"] == ["BertForMaskedLM"]
 
 
-def test_importing_the_package_imports_neither_transformers_nor_flash_attention():
+def test_importing_the_package_does_not_import_transformers():
     program = "import sys, maskedlayers; print(*sys.modules)"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "maskedlayers.skipping" in done.stdout.split()
-    assert not {"transformers", "torch.nn.attention.varlen"} & set(done.stdout.split())
+    assert "transformers" not in done.stdout.split()
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
@@ -168,6 +173,7 @@ def test_the_vocabulary_may_be_resized():
         torch.manual_seed(1)
         each.resize_token_embeddings(80)
     assert_same_and_cheaper(model, twin, batch())
+    assert not model(**batch("right")).logits[1, 20].any()  # The new head skips too.
 
 
 @torch.no_grad()
@@ -183,7 +189,8 @@ def test_it_still_converts():
 
 
 @pytest.mark.parametrize("name", ["bert", "gemma3_text"])
-def test_it_adds_one_wait_and_uploads_no_more_for_more_layers(name, accelerator):
+@pytest.mark.usefixtures("packs_any_batch")
+def test_it_adds_one_wait_to_each_pass_and_uploads_no_more_for_more_layers(name, accelerator):
     def counts(model):
         with counting() as counted:
             model(**given).loss.backward()
@@ -192,7 +199,129 @@ def test_it_adds_one_wait_and_uploads_no_more_for_more_layers(name, accelerator)
     given = {key: each.to(accelerator) for key, each in batch().items()}
     models = pair(name, "masked" if name == "bert" else "language")
     found, before = (counts(each.to(accelerator)) for each in models)
-    assert found.waits == before.waits + 1 and found.uploads <= before.uploads + 5, found
+    assert found.waits == before.waits + 2 and found.uploads <= before.uploads + 5, found
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["bert", "llama"])
+def test_on_an_accelerator_a_small_batch_runs_exactly_as_before(name, accelerator):
+    def step(model):
+        with counting() as counted:
+            out = model(**given)
+            (out.loss + out.logits.mean()).backward()
+        return out.logits, torch.tensor([counted.launches, counted.waits, counted.uploads])
+
+    given = {key: each.to(accelerator) for key, each in batch().items()}
+    models = [m.to(accelerator) for m in pair(name, "masked" if name == "bert" else "language")]
+    with rows_seen(ml.skip_padding(models[0], enabled=False)) as seen:
+        ml.skip_padding(models[0])
+    assert min(seen) < 64  # The self-check still packs.
+    close(*map(step, models), 0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "multiprocessors", "packs"),
+    [
+        ((32, 256, 384), torch.bfloat16, 132, False),
+        ((128, 512, 768), torch.bfloat16, 132, True),
+        ((32, 256, 384), torch.float32, 132, True),
+        ((32, 256, 768), torch.bfloat16, 132, False),
+        ((32, 256, 768), torch.bfloat16, 40, True),
+    ],
+)
+def test_a_gpu_packs_once_a_layer_keeps_it_busy(shape, dtype, multiprocessors, packs, monkeypatch):
+    properties = SimpleNamespace(multi_processor_count=multiprocessors)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+    gpu = {"is_cpu": False, "is_cuda": True, "device": torch.device("cuda")}
+    x = SimpleNamespace(shape=torch.Size(shape), element_size=lambda: dtype.itemsize, **gpu)
+    assert is_worth_packing(x) is packs
+
+
+@pytest.mark.usefixtures("packs_any_batch")
+def test_the_number_of_tokens_recurs_on_each_device(device):
+    model, ids = pair("llama", "base")[0].to(device), torch.full((2, 300), 5).to(device)
+    with rows_seen(model) as seen, torch.no_grad():
+        for length in range(1, 200, 3):
+            model(ids, ml.lengths_to_mask([300, length]).to(device))
+    assert len(set(seen)) <= 16
+
+
+def test_undoing_it_gives_every_module_its_old_class_and_attributes():
+    (model, twin), given = pair("llama", "language"), batch()
+    kept_by_a_trainer = model.forward
+    for each in (model, twin):
+        assert ml.skip_padding(each, enabled=False) is each
+    assert classes(model) == classes(twin)
+    assert [set(vars(p)) for p in model.model.modules()] == [
+        set(vars(p)) for p in twin.model.modules()
+    ]
+    close(
+        [run(**given).logits for run in (model, kept_by_a_trainer)], [twin(**given).logits] * 2, 0
+    )
+    assert_same_and_cheaper(ml.skip_padding(model), twin, given)
+
+
+def test_undoing_it_keeps_a_class_that_a_tool_has_put_on_top():
+    (model, twin), given = pair("llama", "language"), batch()
+    for each in (model, twin):
+        nn.utils.parametrize.register_parametrization(each.lm_head, "weight", nn.Tanh())
+    close(ml.skip_padding(model, enabled=False)(**given).logits, twin(**given).logits, 0)
+    assert not any(map(is_changed, model.modules()))
+
+
+def test_accelerate_finds_every_layer_by_the_name_of_its_class():
+    model = plain("llama", "language")
+    model.model.layers[2].mlp.register_forward_hook(lambda *_: None)
+    kind = get_module_class_from_name(ml.skip_padding(model), "LlamaDecoderLayer")
+    assert all(isinstance(layer, kind) for layer in model.model.layers)
+
+
+def test_the_self_check_never_evaluates_a_4_bit_layer():
+    class Linear4bit(nn.Linear):
+        def forward(self, x):
+            assert self.training  # The real one would repack its weight on some CPUs.
+            return super().forward(x)
+
+    Linear4bit.__module__ = Linear4bit.forward.__module__ = "bitsandbytes.nn.modules"
+    model = plain("llama", "language")
+    for layer in model.model.layers:
+        layer.mlp.up_proj.__class__ = Linear4bit
+    twin = copy.deepcopy(model)
+    assert not any(part.training for part in ml.skip_padding(model).modules())
+    assert_same_and_cheaper(model.train(), twin.train(), batch())
+
+
+def test_the_loss_function_keeps_its_name_or_may_be_a_method():
+    class OwnLoss(transformers.LlamaForCausalLM):
+        def loss_function(self, logits, labels, **_):
+            return 2 * nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:])
+
+    model, twin = pair("llama", "language")
+    assert model.loss_function.__name__ == twin.loss_function.__name__
+    twin.__class__ = OwnLoss
+    assert_same_and_cheaper(ml.skip_padding(copy.deepcopy(twin)), twin, batch())
+
+
+def test_a_model_that_scores_the_padding_of_its_queries_is_refused(tmp_path):
+    from sentence_transformers import MultiVectorEncoder
+
+    plain("bert", "base").save_pretrained(tmp_path)
+    words = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "a"]
+    transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(tmp_path)
+    model = MultiVectorEncoder(str(tmp_path), device="cpu", local_files_only=True)
+    model[0].query_expansion = {"strategy": "fixed", "attend": False, "length": 8}
+    with pytest.raises(ValueError, match="query_expansion with attend=False"):
+        ml.skip_padding(model)
+    model[0].query_expansion = {"strategy": "fixed", "attend": True, "length": 8}
+    expected = model.encode_query(["a", "a a a"])
+    close(ml.skip_padding(model).encode_query(["a", "a a a"]), expected)
+
+
+def test_the_audit_fails_if_it_can_build_no_model(monkeypatch):
+    monkeypatch.setattr(architectures, "MOST_PARAMETERS", 0)
+    monkeypatch.setattr(sys, "argv", ["architectures", "bert"])
+    with pytest.raises(SystemExit, match="no model could be built"):
+        architectures.main()
 
 
 def for_answers():
@@ -207,6 +336,19 @@ def eager():
 
 def offloaded():
     return accelerate.cpu_offload(plain("bert", "base"), "cpu")
+
+
+def hooked():
+    model = plain("bert", "base")
+    for layer in model.encoder.layer:
+        layer.output.register_forward_hook(lambda *_: None)
+    return model
+
+
+def replaced():
+    model = plain("llama", "language")
+    model.forward = model.forward
+    return model
 
 
 class MeanOfAllSlots(transformers.BertModel):
@@ -225,10 +367,12 @@ def t5():
 
 
 REFUSED = {
-    "mpnet": (lambda: plain("mpnet", "base"), "no layer.*from_transformers"),
+    "mpnet": (lambda: plain("mpnet", "base"), "not 'sdpa'. MPNet.*from_transformers"),
     "t5": (t5, "T5Stack.*from_transformers"),
     "llama 4": (lambda: plain("llama4_text", "language"), "fail on a packed row"),
     "answers": (for_answers, "softmax over all slots.*masked_log_softmax"),
+    "hooks": (hooked, r"'encoder.layer.0.output' \(BertOutput\) has a hook.*whole layer.$"),
+    "replaced": (replaced, r"skip_padding\(trainer.model.base_model\)"),
     "eager": (eager, "set_attn_implementation"),
     "offloaded": (offloaded, "before accelerate"),
     "reads padding": (lambda: MeanOfAllSlots(plain("bert", "base").config), "other results"),
@@ -241,17 +385,19 @@ REFUSED = {
 def test_a_refusal_names_the_way_on_and_leaves_everything_as_it_was(make, message):
     holder = nn.ModuleList([plain("gpt2", "language"), make()]).train()
     before = classes(holder)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=message) as refusal:
         ml.skip_padding(holder)
+    assert ("from_transformers" in message) == ("MPNet" in str(refusal) or "T5" in str(refusal))
     assert classes(holder) == before
     assert all(part.training for part in holder.modules())
 
 
-def test_other_modules_and_transformers_4_are_refused(monkeypatch):
+@pytest.mark.parametrize("version", ["4.57.1", "5.3.0"])
+def test_other_modules_and_older_transformers_are_refused(version, monkeypatch):
     for other in (nn.Linear(2, 2), "bert-base-uncased"):
         with pytest.raises(TypeError, match="no transformers model"):
             ml.skip_padding(other)
     model = plain("bert", "base")
-    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.57.1")
-    with pytest.raises(RuntimeError, match="needs transformers 5"):
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", version)
+    with pytest.raises(RuntimeError, match=r"needs transformers 5\.4"):
         ml.skip_padding(model)

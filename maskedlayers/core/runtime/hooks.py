@@ -1,5 +1,7 @@
 """Whether somebody else's code would see what a module is given: a hook, or a patch."""
 
+from collections.abc import Callable
+
 from torch import nn
 
 from maskedlayers.core.runtime.internals import hooks_of, inside_compile
@@ -29,8 +31,11 @@ def is_hooked(module: nn.Module) -> bool:
     """Whether it has a hook, or a `forward` that was assigned to the instance."""
     if "forward" in module.__dict__ and inside_compile(module) is None:  # compile assigns one too.
         return True
-    hooks = hooks_of(module)
-    return bool(hooks) and any(home_of(hook) != _RECORDER for hook in hooks)
+    return bool(hooks_of(module) and watching_hooks(module))
+
+
+def watching_hooks(module: nn.Module) -> list[Callable]:
+    return [hook for hook in hooks_of(module) if home_of(hook) != _RECORDER]
 
 
 def is_altered(module: nn.Module) -> bool:

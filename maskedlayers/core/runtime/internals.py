@@ -39,6 +39,16 @@ def has_graph_task() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it when the backward pass that is under way has ended. No public hook runs then."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_batched(gradient: Tensor) -> bool:
+    """Whether it stands for many, as under `is_grads_batched`, which `is_transformed` misses."""
+    return torch._C._functorch.is_legacy_batchedtensor(gradient)
+
+
 def hooks_of(module: nn.Module) -> list[Callable]:
     """The module's own hooks, forward and backward. torch has no call that lists them."""
     before, after = module._forward_pre_hooks, module._forward_hooks

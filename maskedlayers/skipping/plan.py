@@ -1,0 +1,148 @@
+"""Which layers skip the padding in one call of a model, and the warning for those that do not."""
+
+import warnings
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from maskedlayers.skipping import habits, trust
+from maskedlayers.skipping.habits import Arguments, Obstacle
+from maskedlayers.skipping.packing import Packing
+
+# A GPU that waits for its launches is only slowed down by packing. On an H100 in bfloat16, a layer
+# of 29 GFLOP on the padded batch lost, and one of 930 won. These figures are estimates from that.
+_LEAST_FLOP = 200e9
+_H100_MULTIPROCESSORS = 132
+_FLOAT32_SHARE = 0.1  # Of the products that the same device does in half precision.
+_OTHER_DEVICE_SHARE = 0.05  # Of an H100's products, for an accelerator without CUDA.
+
+# The kinds of obstacle that each model has warned of.
+_warned: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
+
+
+class Request(NamedTuple):
+    """What a model was asked for, together with the models around it."""
+
+    model: nn.Module
+    """The outermost one."""
+    mask: Tensor | None
+    labels: list[Tensor]
+    classified: tuple[Tensor, int] | None
+    obstacle: Obstacle | None
+
+
+@dataclass
+class Trial:
+    """Set on a model while it is checked. Its layers then pack a batch of any size, or none."""
+
+    packs: bool
+    warns: bool = False
+    plans: list["Plan"] = field(default_factory=list)
+    warned: set[str] = field(default_factory=set)
+
+
+def is_worth_packing(x: Tensor) -> bool:
+    """Whether layers with this input, (batch, time, dim), keep their device busy."""
+    if x.is_cpu:
+        return True
+    share = _OTHER_DEVICE_SHARE
+    if x.is_cuda:
+        multiprocessors = torch.cuda.get_device_properties(x.device).multi_processor_count
+        share = multiprocessors / _H100_MULTIPROCESSORS
+    if x.element_size() > 2 and not torch.is_autocast_enabled(x.device.type):
+        share *= _FLOAT32_SHARE
+    weights = 12 * x.shape[-1] ** 2  # As in BERT's layer. Real ones may be sharded or quantized.
+    return 2 * weights * x.shape[:-1].numel() >= share * _LEAST_FLOP
+
+
+class Plan:
+    """One call of a `stack`, which is a model that holds layers.
+
+    It travels in the layers' keywords, which checkpointing keeps. So what was decided in the first
+    pass holds in the second, even if a hook has come or gone.
+    """
+
+    def __init__(self, stack: Any, request: Request) -> None:
+        self.stack, self.request, self.trial = stack, request, stack._padding_trial
+        self.is_declined = False
+        """Whether all layers run as before, for a reason that needs no warning."""
+        self.shape: tuple[int, ...] | None = None
+        """(batch, time), from the first layer's input."""
+        self.autocast: torch.dtype | None = None
+        self.packed: list[nn.Module] = []
+        self.obstacles: list[Obstacle] = []
+
+    @cached_property
+    def packing(self) -> Packing:
+        _, mask, labels, classified, _ = self.request
+        assert mask is not None
+        marks = [each != habits.UNSCORED for each in labels]
+        return Packing(mask, marks, None if classified is None else habits.last_tokens(*classified))
+
+    @cached_property
+    def has_padding(self) -> bool:
+        """Among the new tokens. A decoding step has only one, which is not worth a wait to read."""
+        if self.request.mask is None or self.shape is None or self.shape[1] == 1:
+            return False
+        return not self.request.mask[:, -self.shape[1] :].all()
+
+    def packs(self, layer: Any, names: tuple[str, ...], given: Arguments) -> bool:
+        """Whether `layer` is to run on the packed row. `names` are its parameters."""
+        if self.shape is None:
+            self._begin(given.get(names[0]))
+        mask = self.request.mask
+        # transformers gives a layer no mask if nothing is padded.
+        if self.is_declined or mask is None or given.get(habits.MASK) is None:
+            return False
+        if layer._checked_parts is None or given[names[0]].device != mask.device:
+            return False
+        obstacle = (
+            self.request.obstacle
+            or habits.obstacle_in_arguments(layer, names, given, mask.shape)
+            or self._obstacles_in_parts.get(layer)
+            or self._obstacle_in_labels()
+        )
+        if obstacle is not None and obstacle is not habits.OTHER_SHAPE:
+            self._warn(obstacle)
+        return obstacle is None and self.packing.layout.index is not None
+
+    def _begin(self, x: Any) -> None:
+        if not isinstance(x, Tensor):
+            self.is_declined = True
+            return
+        self.shape = x.shape[:2]
+        if self.trial is None:
+            self.is_declined = not is_worth_packing(x)
+            return
+        self.is_declined = not self.trial.packs
+        if torch.is_autocast_enabled(x.device.type):
+            self.autocast = torch.get_autocast_dtype(x.device.type)
+
+    @cached_property
+    def _obstacles_in_parts(self) -> dict[nn.Module, Obstacle | None]:
+        found, later = {}, None
+        for layer in reversed(habits.own_layers(self.stack)):
+            if getattr(layer, "_checked_parts", None) is not None:
+                own = [*trust.obstacles_in(layer)]
+                later = next((each for each in own if each.kind == trust.FOREIGN), later)
+                found[layer] = own[0] if own else later
+        return found
+
+    def _obstacle_in_labels(self) -> Obstacle | None:
+        if not self.packing.scores_all_padding:
+            return None
+        return Obstacle("labels", "the labels score all the padding", "Set them to -100 there.")
+
+    def _warn(self, obstacle: Obstacle) -> None:
+        self.obstacles.append(obstacle)
+        model, trial = self.request.model, self.trial
+        warned = _warned.setdefault(model, set()) if trial is None else trial.warned
+        if obstacle.kind in warned or (trial and not trial.warns) or not self.has_padding:
+            return
+        warned.add(obstacle.kind)
+        message = f"skip_padding cannot skip all the padding of this {type(model).__name__}:"
+        warnings.warn(f"{message} {obstacle.in_words(model)}", stacklevel=2)

@@ -1,0 +1,100 @@
+"""Which parts of a layer are known to treat each token alone, and so may be given a packed row."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch.nn.utils.prune import BasePruningMethod
+
+from maskedlayers.calling.parts import is_per_token
+from maskedlayers.core.runtime.hooks import home_of, is_altered, kind_of, watching_hooks
+from maskedlayers.skipping.habits import Obstacle
+
+FOREIGN = "foreign part"
+"""The kind of obstacle that may mix tokens, and so may read what the layers before it skipped."""
+
+# The files whose modules all treat each token alone.
+# Of peft's adapters, these have been tested.
+_FILES = {
+    "transformers": "activations pytorch_utils",
+    "bitsandbytes.nn": "modules",
+    "liger_kernel.transformers": "geglu layer_norm rms_norm swiglu",
+    "peft.tuners": "adalora.layer boft.layer fourierft.layer hra.layer ia3.layer ln_tuning.layer "
+    "loha.layer lokr.layer lora.bnb lora.dora lora.layer oft.layer vera.layer",
+    "peft.utils": "other",
+}
+_PER_TOKEN_FILES = {f"{at}.{name}" for at, names in _FILES.items() for name in names.split()}
+# transformers writes these anew in each model's file.
+_PER_TOKEN_ENDINGS = ("RMSNorm.forward", "LayerNorm.forward", "MLP.forward")
+_HOLDERS = ("ParameterDict", "ParameterList", "BufferDict")
+
+
+def own_parts(layer: nn.Module) -> tuple[str, ...]:
+    """The names of the model's own code in a layer. The self-check is about to vouch for that."""
+    homes = {home_of(kind) for kind in type(layer).__mro__ if kind is not nn.Module}
+    forwards = (type(part).forward for part in _parts(layer))
+    own = (f for f in forwards if home_of(f) in homes or home_of(f).startswith("transformers"))
+    return tuple(map(_name_of, own))
+
+
+def obstacles_in(layer: Any) -> Iterator[Obstacle]:
+    """Those among the parts of a changed layer."""
+    checked = list(layer._checked_parts)
+    for part in _parts(layer):
+        if (code := _name_of(type(part).forward)) in checked:
+            checked.remove(code)  # So a second attention, which was added later, is not trusted.
+        elif not _is_per_token(part):
+            yield _foreign(part)
+        if hooks := watching_hooks(part):
+            yield _hooked(part, hooks[0])
+        elif is_altered(part) and not _has_ligers_forward(part):
+            fix = "Offloading and kernelize do that."
+            yield Obstacle("forward", "has had its forward replaced", fix, part)
+
+
+def _parts(module: nn.Module) -> Iterator[nn.Module]:
+    """All that lies inside, except what holds or changes only weights."""
+    for name, part in module.named_children():
+        if name != "parametrizations" and type(part).__name__ not in _HOLDERS:
+            yield part
+            yield from _parts(part)
+
+
+def _name_of(forward: Any) -> str:
+    return f"{home_of(forward)}.{getattr(forward, '__qualname__', '')}"
+
+
+def _is_per_token(part: nn.Module) -> bool:
+    """Of its own `forward`. Each child is asked in turn."""
+    kind = kind_of(part)
+    if home_of(kind).startswith("torch.nn."):
+        return kind in (nn.Module, nn.Sequential) or is_per_token(part)
+    variants = vars(part).get("lora_variant", {}).values()  # One of LoRA's averages its input.
+    if any(type(variant).__name__ != "DoraLinearVariant" for variant in variants):
+        return False
+    name = _name_of(kind.forward)
+    is_norm_or_mlp = name.startswith("transformers.") and name.endswith(_PER_TOKEN_ENDINGS)
+    return is_norm_or_mlp or home_of(kind.forward) in _PER_TOKEN_FILES
+
+
+def _has_ligers_forward(part: nn.Module) -> bool:
+    home = home_of(vars(part).get("forward"))
+    return home.startswith("liger_kernel.") and home in _PER_TOKEN_FILES
+
+
+def _foreign(part: nn.Module) -> Obstacle:
+    if home_of(type(part)).startswith("torch.ao."):
+        cause = "is quantized, and quantize_dynamic takes one scale from all the slots"
+        return Obstacle("quantized", cause, part=part)
+    fix = "It might read the padding of the layers before it, so those compute theirs too."
+    return Obstacle(FOREIGN, "is not known to treat each token alone", fix, part)
+
+
+def _hooked(part: nn.Module, hook: Any) -> Obstacle:
+    if isinstance(hook, BasePruningMethod):
+        return Obstacle("pruning", "has a hook for pruning", "prune.remove takes it off.", part)
+    if "adapter_names" in getattr(hook, "keywords", ()):
+        fix = "Give each adapter a batch of its own."
+        return Obstacle("adapter_names", "is given adapter_names=, one for each row", fix, part)
+    fix = "Remove the hook, or put it on the whole layer."
+    return Obstacle("hook", "has a hook, which must see the padded batch", fix, part)
