@@ -2,6 +2,8 @@
 
 import ast
 import graphlib
+import importlib
+import pkgutil
 import re
 import runpy
 import subprocess
@@ -10,9 +12,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 from torch.torch_version import TorchVersion
 
 import maskedlayers as ml
+from maskedlayers.calling.forwards import is_ours
 
 ROOT = Path(ml.__file__).parent
 SOURCES = {
@@ -132,3 +136,11 @@ torch.testing.assert_close(out[1:, :2], block(x[1:, :2]))
 def test_a_nightly_counts_as_its_release(version, compiles, monkeypatch):
     monkeypatch.setattr(torch, "__version__", TorchVersion(version))
     assert runpy.run_path(SOURCES["core.runtime.modes"])["COMPILES_UNKNOWN_SIZES"] is compiles
+
+
+def test_every_module_class_of_the_package_is_known_as_ours():
+    files = pkgutil.walk_packages(ml.__path__, "maskedlayers.")
+    values = [each for file in files for each in vars(importlib.import_module(file.name)).values()]
+    kinds = {each for each in values if isinstance(each, type) and issubclass(each, nn.Module)}
+    own = {kind for kind in kinds if kind.__module__.startswith("maskedlayers.")}
+    assert own and own == set(filter(is_ours, kinds))

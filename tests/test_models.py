@@ -3,15 +3,19 @@ import inspect
 import math
 import runpy
 import shutil
+from functools import partial
 
 import pytest
 import torch
+from torch import nn
 
 import maskedlayers as ml
 from maskedlayers.functional import masked_last, next_token_loss
-from maskedlayers.models import GPT, SequenceEncoder
-from tests.cases import MASKS, close
+from maskedlayers.models import GPT, Seq2Seq, SequenceEncoder
+from tests.calling.batches import GAPS, packed
+from tests.cases import MASKS, close, each_document
 
+PACKED, SIZES = packed(), {"num_heads": 2, "num_layers": 1}
 both = pytest.mark.parametrize("kind", [GPT, SequenceEncoder])
 
 
@@ -74,12 +78,108 @@ def test_encode_gives_what_the_head_reads_whole_and_in_chunks():
     close(torch.cat([model.encode(*chunk, cache=cache) for chunk in chunks], 1), hidden)
 
 
-def test_a_gpt_with_an_encode_of_its_own_keeps_its_results():
-    class WithTokenizer(GPT):
-        def encode(self, text):
-            return [int(digit) for digit in text]
+class Doubling(GPT):
+    def encode(self, tokens, mask=None):
+        return 2 * super().encode(tokens, mask)
 
-    model, plain = (kind(11, 8, num_heads=2, num_layers=1) for kind in (WithTokenizer, GPT))
+
+class DoublingChunks(GPT):
+    def encode(self, tokens, mask=None, *, cache=None):
+        return 2 * super().encode(tokens, mask, cache=cache)
+
+
+@pytest.mark.parametrize("kind", [Doubling, DoublingChunks])
+@pytest.mark.parametrize("batch", [ml.pad_batch, ml.pack_batch])
+def test_a_gpts_logits_come_from_its_encode(kind, batch):
+    model, plain = (each(11, 8, num_heads=2, num_layers=1) for each in (kind, GPT))
     plain.load_state_dict(model.state_dict())
-    tokens = torch.tensor([model.encode("314")])
-    close(model(tokens), plain(tokens), 0)
+    given = batch([[1, 2, 3], [4]])
+    close(model(*given), 2 * plain(*given))
+
+
+def test_an_encode_must_take_a_cache_only_to_be_used_with_one():
+    tokens, cache = torch.tensor([[1, 2, 3]]), ml.KVCache()
+    model = DoublingChunks(11, 8, num_heads=2, num_layers=1)
+    close(torch.cat([model(each, cache=cache) for each in tokens.split(2, 1)], 1), model(tokens))
+    with pytest.raises(TypeError, match=r"encode\(\) got an unexpected keyword argument 'cache'"):
+        Doubling(11, 8, num_heads=2, num_layers=1)(tokens, cache=ml.KVCache())
+
+
+def test_generate_refuses_an_assigned_encode_that_forgets_the_past():
+    model = GPT(11, 8, num_heads=2, num_layers=1)
+    model.encode = lambda *args, **kwargs: GPT.encode(model, *args, **kwargs).cumsum(1)
+    with pytest.raises(ValueError, match="forgets the past"):
+        ml.generate(model, torch.tensor([[1, 2, 3]]), max_new_tokens=4)
+
+
+class DropsFirst(ml.MaskedLayer):
+    def forward(self, x, mask=None, *, cache=None):
+        return ml.zero_padding(x, self.output_mask(ml.as_mask(mask, x)))
+
+    def output_mask(self, mask):
+        return mask & (ml.token_positions(mask) > 0)
+
+
+def down_and_up():
+    double = nn.Upsample(scale_factor=2)
+    up = ml.Sequencewise(double, channels_first=True, output_length=lambda n: 2 * n)
+    return [ml.MaskedAvgPool1d(2), up]
+
+
+MOVES = {"drops": lambda: [DropsFirst()], "down and up": down_and_up}
+each_move = pytest.mark.parametrize("move", MOVES.values(), ids=MOVES)
+
+
+@each_move
+@pytest.mark.parametrize("mask", [ml.lengths_to_mask([8, 5, 3], side="left"), PACKED])
+def test_an_encoder_whose_layers_move_the_tokens_is_the_stack_of_its_parts(move, mask):
+    model, tokens = SequenceEncoder(11, 8, **SIZES), torch.randint(11, mask.shape)
+    model.layers.extend(move())
+    stack = ml.MaskedSequential(model.embedding, model.layers, model.pool)
+    close(model(tokens, mask), stack(tokens, mask))
+
+
+@each_move
+@pytest.mark.parametrize("how", ["subclass", "assigned"])
+def test_such_layers_are_refused_beside_an_encode_of_ones_own(move, how):
+    class Passing(SequenceEncoder):
+        def encode(self, tokens, mask=None):
+            return super().encode(tokens, mask)
+
+    class Pooling(Passing):
+        def forward(self, tokens, mask=None):
+            return self.pool(self.encode(tokens, mask), self.layers.output_mask(mask))
+
+    model = (Passing if how == "subclass" else SequenceEncoder)(11, 8, **SIZES)
+    if how == "assigned":
+        model.encode = partial(SequenceEncoder.encode, model)
+    mask = ml.lengths_to_mask([8, 5, 3], side="left")
+    tokens, plain = torch.randint(11, mask.shape), SequenceEncoder(11, 8, **SIZES)
+    assert model(tokens, mask).shape == (3, 8)
+    model.layers.extend(move())
+    with pytest.raises(ValueError, match="Override `forward` too"):
+        model(tokens, mask)
+    plain.layers.extend(move())
+    expected, plain.__class__ = plain(tokens, mask), Pooling
+    close(plain(tokens, mask), expected)
+
+
+@each_move
+@pytest.mark.parametrize("where", ["layers", "encoder", "decoder"])
+def test_a_language_model_whose_layers_move_the_tokens_is_refused_but_encodes(move, where):
+    model = (GPT if where == "layers" else Seq2Seq)(11, 8, **SIZES)
+    getattr(model, where).extend(move())
+    mask = ml.lengths_to_mask([8, 5, 3])
+    tokens = torch.randint(11, mask.shape)
+    context = {} if where == "layers" else {"context": tokens, "context_mask": mask}
+    with pytest.raises(ValueError, match="in a Residual"):
+        model(tokens, mask, **context)
+    assert model.encode(tokens, mask).shape == (3, 8, 8)
+
+
+def test_a_copy_that_is_saved_beside_the_original_is_the_users_code():
+    source, embedded = inspect.getsource(ml.models.encoder), "self.embedding(tokens, layout)"
+    names = {"__name__": "maskedlayers.models.my_encoder"}
+    exec(source.replace(embedded, f"{embedded}.cumsum(1)"), names)
+    model, tokens = names["SequenceEncoder"](11, 8, **SIZES), torch.randint(11, GAPS.shape)
+    close(model(tokens, PACKED), each_document(model, tokens, GAPS))

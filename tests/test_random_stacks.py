@@ -23,6 +23,16 @@ PACKED = [name for name in USERS if name in LAYERS and USERS[name].documents] + 
 quick = settings(max_examples=150, derandomize=True, database=None, deadline=None)
 
 
+def _fits_its_positions(stack):
+    """Whether 10 tokens stay within each limit on the length, although a layer may double them."""
+    mask = torch.ones(1, 10, dtype=torch.bool)
+    for layer in stack:
+        if mask.shape[1] > getattr(layer, "max_length", mask.shape[1]):
+            return False
+        mask = layer.output_mask(mask) if isinstance(layer, ml.MaskedLayer) else mask
+    return True
+
+
 @st.composite
 def problems(draw, names, pools=()):
     torch.manual_seed(draw(st.integers(0, 999)))
@@ -32,6 +42,7 @@ def problems(draw, names, pools=()):
         stack.append(torch.nn.Linear(stack[-1](torch.randn(1, 5, DIM)).shape[-1], DIM))
     if pool := draw(st.sampled_from([None, *pools])):
         stack.append(EVERY[pool].build())
+    assume(_fits_its_positions(stack))
     batch, time = draw(st.integers(1, 4)), draw(st.integers(0, 10))
     mask = (torch.rand(time, batch) < draw(st.sampled_from([0.2, 0.6, 0.9, 1.0]))).T
     x = poison(torch.randn(batch, time, DIM), mask, draw(st.sampled_from([torch.nan, -torch.inf])))

@@ -3,20 +3,19 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from maskedlayers.calling import rules
 from maskedlayers.calling.base import MaskedLayer, inputs_of
-from maskedlayers.calling.parts import check_layer, is_per_token, mask_keyword_of, unwrap
+from maskedlayers.calling.parts import mask_keyword_of, unwrap
+from maskedlayers.calling.per_token import run_per_token
 from maskedlayers.core.batch.layout import Layout, Mask, repack
 from maskedlayers.core.batch.reading import as_layout
-from maskedlayers.core.batch.static import with_stand_ins
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.cache.steps import refuse_cache
-from maskedlayers.core.checks import check_features, check_values
-from maskedlayers.core.faster import is_idle, run_faster
-from maskedlayers.core.runtime.hooks import is_hooked, is_watched
+from maskedlayers.core.checks import check_values
+from maskedlayers.core.faster import is_idle
+from maskedlayers.core.runtime.hooks import is_hooked
 from maskedlayers.core.runtime.internals import (
     inside_compile,
     is_compiled_in_place,
@@ -86,7 +85,7 @@ class Call:
                 elif isinstance(layer, MaskedLayer):
                     x, layout = self._run(part, layer, x, layout, may_end and i + 1 == len(parts))
                 elif not is_idle(part):
-                    x = _run_per_token(part, x, layout)
+                    x = run_per_token(part, x, layout)
             except (ValueError, RuntimeError) as error:
                 self._explain(error, part, layout)
                 raise
@@ -224,30 +223,3 @@ def _after_a_past(cache: KVCache, before: Layout, after: Layout) -> Layout:
         after = cache.ledger.resized.like(before)
     cache.ledger.resize(after)
     return after
-
-
-def _run_per_token(module: nn.Module, x: Tensor, layout: Layout) -> Tensor:
-    """Run one of torch's own modules, which takes no mask."""
-    if not is_per_token(module):  # Tools swap layers without passing any other check.
-        check_layer(module)
-    if isinstance(module, nn.Linear):
-        check_features(x, module.in_features or None)  # A lazy layer says 0.
-    elif x.ndim != 3 and x.is_floating_point():
-        check_features(x)
-    if len(module._modules) > 0 or module.__dict__.get("inplace"):
-        x = x.clone()
-
-    if layout.outer is not None and is_watched(module):
-        return _run_watched(module, x, layout, layout.outer)
-    # In float16, the backward pass of a norm overflows on a token of zeros.
-    if layout.sequences.has_stand_ins and x.dtype == torch.float16:
-        x = layout.pack(x).reshape(x.shape)
-    return run_faster(module, x)
-
-
-def _run_watched(module: nn.Module, x: Tensor, layout: Layout, batch: Layout) -> Tensor:
-    """Run it on the `batch` as the user gave it, since a hook or a patch is looking."""
-    x = repack(x, layout, batch)
-    if x.dtype == torch.float16:  # As above.
-        x = with_stand_ins(x.flatten(0, 1), batch.real.flatten()).reshape(x.shape)
-    return repack(run_faster(module, x), batch, layout)

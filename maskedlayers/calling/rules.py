@@ -18,7 +18,7 @@ from maskedlayers.core.batch import handouts
 from maskedlayers.core.batch.layout import Layout, repack
 from maskedlayers.core.batch.reading import as_layout, layout_of
 from maskedlayers.core.cache.kv_cache import KVCache
-from maskedlayers.core.cache.steps import as_step, refuse_in_a_step
+from maskedlayers.core.cache.steps import as_step, require_whole_sequences
 from maskedlayers.core.checks import describe
 from maskedlayers.core.runtime.compiling import with_own_code
 from maskedlayers.core.runtime.internals import pytree
@@ -157,7 +157,7 @@ def forward_in_steps(forward: Callable, needs_cache: bool) -> Callable:
         if (cache := cache_among(args, kwargs)) is not None:
             return as_step(cache.ledger, self, forward, args, kwargs)
         if needs_cache or self.sees_future:
-            refuse_in_a_step(self)
+            require_whole_sequences(self)
         return forward(self, *args, **kwargs)
 
     return functools.wraps(forward)(with_own_code(wrapped, "forward"))

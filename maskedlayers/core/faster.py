@@ -1,8 +1,8 @@
-"""Faster forms of the product, GELU and dropout, for large float32 inputs on a CPU.
+"""Faster forms of the product, GELU and dropout, for large inputs on a CPU.
 
 A linear layer or a GELU is always called as usual, so whatever watches or patches it still does.
-Only the operator that it then asks of torch is swapped. Dropout is never swapped in that way: a
-checkpoint inside would draw other numbers in its second pass.
+Only the operator that it then asks of torch is swapped. Dropout is swapped only around a single
+`nn.Dropout`: a checkpoint beneath a swap would draw other numbers in its second pass.
 """
 
 from collections.abc import Callable
@@ -19,11 +19,26 @@ from maskedlayers.core.runtime.compiling import eager_operator
 from maskedlayers.core.runtime.devices import recurring
 from maskedlayers.core.runtime.hooks import is_altered
 from maskedlayers.core.runtime.internals import beneath_other_modes
-from maskedlayers.core.runtime.modes import is_compiled_for_cpu, is_readable, is_traced
+from maskedlayers.core.runtime.modes import is_compiled_for_cpu, is_readable
 
-_FEW_TOKENS, _SLICE, _LARGE_WEIGHT, _LARGE_PRODUCT = 64, 64, 65_000, 100_000_000
-_LARGE_GELU, _LARGE_DROPOUT = 100_000, 5_000
-_TORCHS_LINEAR, _TORCHS_GELU, _PLAIN = F.linear, F.gelu, {Tensor, nn.Parameter, type(None)}
+_FEW_TOKENS = 64
+"""Up to this many tokens, as in a decoding step, a product mostly waits for its weights."""
+_SLICE = 64
+"""The rows of a weight in one slice of such a product."""
+_LARGE_WEIGHT = 65_000
+"""In elements. With a smaller weight, swapping the product takes longer than it saves."""
+_LARGE_PRODUCT = 100_000_000
+"""In multiply-adds. A smaller product does not pay for building oneDNN's kernel."""
+_LARGE_GELU = 100_000
+"""In elements. From here on, an input is large enough to strand memory between oneDNN's kernels."""
+_LARGE_DROPOUT = 5_000
+"""In elements. With fewer, torch's one operator is faster than our several."""
+
+# torch's functions, from before anybody could patch them.
+_TORCHS_LINEAR = F.linear
+_TORCHS_GELU = F.gelu
+_PLAIN = {Tensor, nn.Parameter, type(None)}
+"""The types of argument that we may swap for. A subclass may have a product of its own."""
 
 _CPU = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
 # There, torch's dropout draws one number at a time.
@@ -43,8 +58,10 @@ def run_faster(module: nn.Module, x: Tensor) -> Tensor:
     outputs, inputs = sizes.get("out_features", 0), sizes.get("in_features", 0)
     if outputs * inputs < _LARGE_WEIGHT or not x.is_cpu:
         return module(x)
-    if kind is nn.Linear and _compiles_faster(x, module.weight) and not is_altered(module):
-        return _product_in_a_graph(x, module.weight, module.bias)
+    if kind is nn.Linear and _compiles_faster(x, module.weight, module.bias):
+        return (
+            module(x) if is_altered(module) else _product_in_a_graph(x, module.weight, module.bias)
+        )
     with faster_forms(_product_form(x, outputs, inputs) is not None):
         return module(x)
 
@@ -52,9 +69,13 @@ def run_faster(module: nn.Module, x: Tensor) -> Tensor:
 def _run_dropout(module: Any, x: Tensor) -> Tensor:
     if is_idle(module):
         return x
-    if has_faster_dropout(x) and not is_altered(module):
+    if not has_faster_dropout(x):
+        return module(x)
+    if not is_altered(module):
         return dropout(x, module.p)
-    return module(x)
+    # A hook must not change the draws, as it may be gone by a checkpoint's second pass.
+    with beneath_other_modes(_FasterDropout()):
+        return module(x)
 
 
 def is_idle(module: nn.Module) -> bool:
@@ -66,7 +87,7 @@ def is_idle(module: nn.Module) -> bool:
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """`F.linear`, for a weight that has no module."""
-    if _compiles_faster(x, weight):
+    if _compiles_faster(x, weight, None):
         return _product_in_a_graph(x, weight, None)
     with faster_forms(_product_form(x, *weight.shape) is not None):
         return F.linear(x, weight)
@@ -103,17 +124,34 @@ def recurring_tokens(count: int) -> int:
 
 class _FasterForms(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        known = func is _TORCHS_LINEAR or func is _TORCHS_GELU
-        if not known or not args or set(map(type, args)) - _PLAIN:
-            return func(*args, **kwargs or {})
-        x, form = args[0], None
-        if func is _TORCHS_GELU and kwargs in (None, {}, {"approximate": "none"}):
-            form = _gelu if _is_large_gelu(x) else None
-        elif not kwargs and args[1].ndim == 2 and args[1].layout == torch.strided:
-            form = _product_form(x, *args[1].shape)
+        form: Callable | None = None
+        if func is _TORCHS_GELU and args and kwargs in (None, {}, {"approximate": "none"}):
+            form = _gelu if _is_large_gelu(args[0]) else None
+        elif func is _TORCHS_LINEAR and not kwargs and _is_plain_product(*args):
+            form = _product_form(args[0], *args[1].shape)
         if form is None:
             return func(*args, **kwargs or {})
+        x = args[0]
         return form(x.flatten(0, -2), *args[1:]).unflatten(0, x.shape[:-1])
+
+
+class _FasterDropout(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.dropout and kwargs["training"] and kwargs["p"]:
+            return dropout(args[0], kwargs["p"])
+        return func(*args, **kwargs or {})
+
+
+def _is_plain_product(x: Any, weight: Any, bias: Any = None) -> bool:
+    """Whether it is a dense matrix and a bias for each output. torch's takes more than that."""
+    if any(type(each) not in _PLAIN for each in (x, weight, bias)):
+        return False
+    has_plain_bias = bias is None or (_is_dense(bias) and bias.shape == weight.shape[:1])
+    return _is_dense(x) and _is_dense(weight) and weight.ndim == 2 and has_plain_bias
+
+
+def _is_dense(x: Tensor) -> bool:
+    return x.layout == torch.strided and not x.is_nested
 
 
 def _gelu(x: Tensor) -> Tensor:
@@ -122,22 +160,30 @@ def _gelu(x: Tensor) -> Tensor:
 
 def _is_large_gelu(x: Tensor) -> bool:
     """torch gives those to oneDNN."""
-    return is_readable(x) and x.ndim > 1 and x.numel() >= _LARGE_GELU
+    return is_readable(x) and x.numel() >= _LARGE_GELU and x.ndim > 1 and _is_dense(x)
 
 
 def _product_form(x: Tensor, outputs: int, inputs: int) -> Callable | None:
-    if (size := outputs * inputs) < _LARGE_WEIGHT or is_traced():
-        return None
-    if x.numel() > _FEW_TOKENS * inputs:
-        form, pays = _by_convolution, _AMD_WITH_AVX512 and x.numel() * outputs >= _LARGE_PRODUCT
-    else:
-        form, pays = _in_slices, size >= 2 * _LARGE_WEIGHT and not torch.is_grad_enabled()
-    fits = x.ndim > 1 and x.shape[-1] == inputs  # Otherwise torch has the better message.
-    return form if pays and fits and _is_plain_float32(x) else None
+    size = outputs * inputs
+    if size < _LARGE_WEIGHT or not is_readable(x) or x.ndim < 2 or x.size(-1) != inputs:
+        return None  # If the sizes do not fit, torch has the better message.
+    has_few_tokens = x.numel() <= _FEW_TOKENS * inputs
+    if not _is_plain_float32(x):
+        return _rounded if _is_multiplied_in_half(x) and not has_few_tokens else None
+    if has_few_tokens:
+        return _in_slices if size >= 2 * _LARGE_WEIGHT and not torch.is_grad_enabled() else None
+    return _by_convolution if _AMD_WITH_AVX512 and x.numel() * outputs >= _LARGE_PRODUCT else None
+
+
+def _is_multiplied_in_half(x: Tensor) -> bool:
+    """torch gives such a product to oneDNN, on a processor that has the instructions."""
+    is_lowered = x.dtype == torch.float32 and torch.is_autocast_enabled("cpu")
+    is_half = is_lowered or x.dtype in (torch.bfloat16, torch.float16)
+    return is_half and bool(torch.backends.mkldnn.enabled)
 
 
 def _is_plain_float32(x: Tensor) -> bool:
-    if not is_readable(x) or x.dtype != torch.float32:
+    if not is_readable(x) or x.dtype != torch.float32 or not _is_dense(x):
         return False
     return bool(torch.backends.mkldnn.enabled) and not torch.is_autocast_enabled("cpu")
 
@@ -145,6 +191,10 @@ def _is_plain_float32(x: Tensor) -> bool:
 def _with_spare_rows(x: Tensor) -> Tensor:
     spare = recurring_tokens(len(x)) - len(x)
     return torch.cat([x, x.new_zeros(spare, x.shape[1])]) if spare else x
+
+
+def _rounded(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return _TORCHS_LINEAR(_with_spare_rows(x), weight, bias)[: len(x)]
 
 
 def _by_convolution(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -172,8 +222,8 @@ def _in_slices(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 # A compiled graph does not know the number of tokens, so it leaves the choice to an operator.
 
 
-def _compiles_faster(x: Tensor, weight: Any) -> bool:
-    if not (_AMD_WITH_AVX512 and is_compiled_for_cpu(x) and type(weight) in _PLAIN):
+def _compiles_faster(x: Tensor, weight: Any, bias: Any) -> bool:
+    if not (_AMD_WITH_AVX512 and is_compiled_for_cpu(x) and _is_plain_product(x, weight, bias)):
         return False
     plain = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return plain and weight.numel() >= _LARGE_WEIGHT and x.shape[-1] == weight.shape[1]

@@ -1,19 +1,18 @@
 """Losses that select the real tokens first, so that the padding reaches no gradient."""
 
-import inspect
 import math
 from collections.abc import Callable
-from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from maskedlayers.core.batch.layout import Layout, Mask, from_mask
 from maskedlayers.core.batch.masks import as_mask
 from maskedlayers.core.batch.reading import as_layout, as_layout_now, layout_of
 from maskedlayers.core.batch.sequences import keep, widen
+from maskedlayers.core.batch.static import with_stand_ins
 from maskedlayers.core.checks import (
     check_batch,
     check_features,
@@ -23,8 +22,7 @@ from maskedlayers.core.checks import (
     check_values,
     describe,
 )
-from maskedlayers.core.runtime.hooks import kind_of
-from maskedlayers.core.runtime.internals import compiled_as_constant
+from maskedlayers.functional.given_losses import checked_classes, has_own_head, unreduced
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -105,6 +103,9 @@ def masked_loss(
     place, and "mean" is 0 if nothing is scored. For torch's cross-entropy and NLL loss on class
     ids, the mean heeds `weight` and `ignore_index` as torch's does. Any other is the plain mean.
 
+    `loss` is called with `reduction="none"`, and must then treat each token alone. If it has been
+    given another reduction than "mean" or the one that is asked for here, it is refused.
+
     >>> prediction, target = torch.ones(1, 2, 1), torch.tensor([[[0.0], [torch.nan]]])
     >>> masked_loss(F.mse_loss, prediction, target, torch.tensor([[1, 0]]))
     tensor(1.)
@@ -113,35 +114,72 @@ def masked_loss(
     check_batch(target, "target")
     _check_reduction(reduction)
     check_pair("prediction", prediction, "target", target, "Put batch and time first.")
-    classes = not target.is_floating_point() and prediction.shape[:-1] == target.shape
-    if prediction.shape != target.shape and not (classes and prediction.shape[-1] > 1):
-        raise ValueError(
-            f"a prediction of shape {tuple(prediction.shape)} would broadcast against "
-            f"{describe(target)}. Give both one shape, or class ids with the classes last."
-        )
+    loss_of_each = unreduced(loss, reduction)
+    if has_own_head(loss):
+        has_ids = not target.is_floating_point()
+    elif has_ids := prediction.shape != target.shape:
+        _check_class_axis(prediction, target)
+    elif target.ndim == 2 or _has_whole_shape(mask, target):
+        return _loss_of_known_values(loss_of_each, prediction, target, mask, reduction)
+
     shape = target.shape
-    if isinstance(mask, Tensor) and mask.ndim > 2 and mask.shape == shape:
+    if has_ids and isinstance(mask, Tensor) and _has_whole_shape(mask, target):
         prediction, target, mask = [x.flatten(1, mask.ndim - 1) for x in (prediction, target, mask)]
     layout = as_layout_now(mask, target)
-    predicted, wanted = layout.pack(prediction), layout.pack(target)
-    shares = None
-    if classes:
-        wanted, shares = _checked_classes(loss, wanted.long(), predicted.shape[-1])
+    predicted, wanted, shares = layout.pack(prediction), layout.pack(target), None
+    if has_ids:
+        wanted, shares = checked_classes(loss, wanted.long(), predicted)
 
     # torch's losses want the classes second, so any further axes join the tokens.
-    axes = predicted.shape[: max(predicted.ndim - 1, 1)]
+    axes = predicted.shape[:-1]
     predicted, wanted = predicted.flatten(0, len(axes) - 1), wanted.flatten(0, len(axes) - 1)
-    losses = _unreduced(loss)(predicted, wanted)
+    losses = loss_of_each(predicted, wanted)
     if not isinstance(losses, Tensor) or losses.shape[:1] != wanted.shape[:1]:
-        raise ValueError(
-            f"loss must give a value for each token, got {describe(losses)}. "
-            "Pass one of torch's losses with its default reduction, or your own with none."
-        )
+        _refuse_result(losses, "each token")
     losses = losses.unflatten(0, axes)
     if reduction != "none":
         return _reduced(widen(losses), layout, reduction, shares)
     losses = layout.unpack(losses)
     return losses.reshape(shape) if losses.shape == target.shape else losses
+
+
+def _has_whole_shape(mask: Mask, target: Tensor) -> bool:
+    return isinstance(mask, Tensor) and mask.ndim > 2 and mask.shape == target.shape
+
+
+def _check_class_axis(prediction: Tensor, target: Tensor) -> None:
+    has_class_axis = prediction.shape[:-1] == target.shape and prediction.shape[-1] > 1
+    if target.is_floating_point() or not has_class_axis:
+        raise ValueError(
+            f"a prediction of shape {tuple(prediction.shape)} would broadcast against "
+            f"{describe(target)}. Give both one shape, or class ids with the classes last."
+        )
+
+
+def _loss_of_known_values(
+    loss: Callable[..., Tensor], prediction: Tensor, target: Tensor, mask: Any, reduction: Reduction
+) -> Tensor:
+    """For a mask of single values. They stay in place, so that each meets its class's weight."""
+    if target.ndim == 2:
+        known = as_layout_now(mask, target).real
+    else:
+        known = as_mask(mask.flatten(1), target.flatten(1)).reshape(target.shape).clone()
+    filled = [with_stand_ins(x.flatten(), known.flatten()).view_as(x) for x in (prediction, target)]
+    losses = loss(*filled)
+    if not isinstance(losses, Tensor) or losses.shape != target.shape:
+        _refuse_result(losses, "each entry of the mask")
+    losses = keep(losses, known)
+    if reduction == "none":
+        return losses
+    total = widen(losses).sum()
+    return total if reduction == "sum" else total / known.sum().clamp(min=1)
+
+
+def _refuse_result(losses: Any, unit: str) -> NoReturn:
+    raise ValueError(
+        f"loss must give a value for {unit}, got {describe(losses)}. "
+        "Pass one of torch's losses with its default reduction, or your own with none."
+    )
 
 
 def ctc_loss(
@@ -194,50 +232,6 @@ def ctc_loss(
     if reduction == "mean":
         return (losses / labels.lengths.clamp(min=1)).sum() / max(len(losses), 1)
     return losses.sum() if reduction == "sum" else losses
-
-
-def _checked_classes(loss: Any, ids: Tensor, classes: int) -> tuple[Tensor, Tensor | None]:
-    """The class `ids`, and how much each counts in the mean, if that is not 1 for all."""
-    function = loss.func if isinstance(loss, partial) else loss
-    options = loss.keywords if isinstance(loss, partial) else {}
-    if isinstance(loss, nn.Module) and kind_of(loss) in (nn.CrossEntropyLoss, nn.NLLLoss):
-        options = {"weight": loss.weight, "ignore_index": loss.ignore_index}
-    elif function is not F.cross_entropy and function is not F.nll_loss:
-        # This one might ignore an id of -100, which we would count.
-        return check_ids(ids, classes, "To leave one unscored, use the mask."), None
-    scored, weight = ids != options.get("ignore_index", -100), options.get("weight")
-    checked = check_ids(ids * scored, classes, "Leave one unscored by the mask, or ignore_index.")
-    shares = scored if weight is None else widen(weight)[checked] * scored
-    return checked.where(scored, ids), shares
-
-
-def _unreduced(loss: Any) -> Callable[..., Tensor]:
-    """`loss`, giving a value for each token."""
-    if isinstance(loss, nn.Module) and kind_of(loss).__module__ == "torch.nn.modules.loss":
-        unreduced: Any = _Unreduced(loss)
-        return partial(kind_of(loss).forward, unreduced) if loss.reduction == "mean" else loss
-    function = loss.func if isinstance(loss, partial) else loss
-    return partial(loss, reduction="none") if _takes_reduction(function) else loss
-
-
-class _Unreduced:
-    """Stands in for one of torch's loss modules, which is the caller's and must not be changed."""
-
-    reduction = "none"
-
-    def __init__(self, loss: nn.Module) -> None:
-        self._loss = loss
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loss, name)
-
-
-@compiled_as_constant
-def _takes_reduction(loss: Callable[..., Tensor]) -> bool:
-    try:
-        return "reduction" in inspect.signature(loss).parameters
-    except ValueError:  # torch's built-in functions have no signature.
-        return False
 
 
 def _reduced(

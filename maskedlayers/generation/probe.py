@@ -23,7 +23,7 @@ Run = Callable[[Tensor, Tensor, KVCache], Tensor]
 
 
 def is_trusted(module: nn.Module) -> bool:
-    if isinstance(module, torch.jit.ScriptModule) or "forward" in vars(module):
+    if isinstance(module, torch.jit.ScriptModule) or vars(module).keys() & {"forward", "encode"}:
         return False
     bias = vars(module).get("score_bias")  # Only a function is kept there.
     code = type(module), inspect.getattr_static(type(module), "forward"), bias or nn.Module

@@ -15,7 +15,7 @@ from maskedlayers.core.batch.masks import causal_mask
 from maskedlayers.core.batch.reading import checked_layout
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.cache.states import Past
-from maskedlayers.core.cache.steps import refuse_in_a_step
+from maskedlayers.core.cache.steps import require_whole_sequences
 from maskedlayers.core.checks import check_sizes
 from maskedlayers.core.faster import run_faster
 
@@ -197,7 +197,7 @@ class SelfAttention(Attention):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """`project`, on the real tokens and on their positions after any `past`."""
         if past is None:
-            refuse_in_a_step(self)
+            require_whole_sequences(self)
         tokens, chunk = layout.pack(x), layout.sequences
         if not self._reads_positions():
             return self._qkv(tokens)
@@ -224,8 +224,7 @@ _PROJECT = SelfAttention.project  # As it is before anybody patches the class.
 class CausalSelfAttention(SelfAttention):
     """`SelfAttention` in which a token sees only itself and earlier ones. It takes a `KVCache`.
 
-    The `options` are those of `SelfAttention`: `dropout`, `num_kv_heads`, `head_dim`, `window`,
-    `rotary`, `bias`, `scale` and `score_bias`. Without them, this is all that it computes:
+    It has the options of `SelfAttention`. Without them, this is all that it computes:
 
     >>> layer, x = CausalSelfAttention(dim=8, num_heads=2), torch.randn(1, 5, 8)
     >>> def heads(projection):  # (batch, time, dim) to (batch, heads, time, head_dim)
@@ -248,9 +247,32 @@ class CausalSelfAttention(SelfAttention):
     sees_future = False
 
     def __init__(
-        self, dim: int, num_heads: int, *, cached_length: int = 512, **options: Any
+        self,
+        dim: int,
+        num_heads: int,
+        *,
+        cached_length: int = 512,
+        dropout: float = 0.0,
+        num_kv_heads: int | None = None,
+        head_dim: int | None = None,
+        window: int | None = None,
+        rotary: nn.Module | None = None,
+        bias: bool = True,
+        scale: float | None = None,
+        score_bias: ScoreBias | None = None,
     ) -> None:
-        super().__init__(dim, num_heads, **options)
+        super().__init__(
+            dim,
+            num_heads,
+            dropout=dropout,
+            num_kv_heads=num_kv_heads,
+            head_dim=head_dim,
+            window=window,
+            rotary=rotary,
+            bias=bias,
+            scale=scale,
+            score_bias=score_bias,
+        )
         check_sizes(0, cached_length=cached_length)
         if cached_length > MAX_CACHED_LENGTH:
             raise ValueError(

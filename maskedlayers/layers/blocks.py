@@ -73,6 +73,8 @@ class Block(MaskedLayer):
         check_features(x, self.dim)
         call = Call(self, x, mask, cache, inputs)
         x = call.pack(x)
+        # `call(x, norm, layer, dropout)` computes `dropout(layer(norm(x)))`. It gives each of them
+        # the mask, the cache and the inputs, if it takes those.
         for norm, layer, dropout in self._sublayers():
             if self.norm_first:
                 x = x + call(x, norm, layer, dropout)

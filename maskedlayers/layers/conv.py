@@ -70,7 +70,7 @@ class MaskedConv1d(SlidingWindow, nn.Conv1d):
         layout = checked_layout(x, mask, self.in_channels)
         if cache is not None:
             return self._continue(x, layout, cache)
-        self._refuse_in_a_step()
+        self._require_whole_sequences()
         tokens, after = self._slide(self._convolve, x, layout)
         return after.unpack(tokens)
 

@@ -9,7 +9,7 @@ from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.reading import as_layout
 from maskedlayers.core.batch.sequences import Sequences, keep
 from maskedlayers.core.cache.kv_cache import KVCache
-from maskedlayers.core.cache.steps import refuse_in_a_step
+from maskedlayers.core.cache.steps import require_whole_sequences
 from maskedlayers.core.checks import check_features
 from maskedlayers.layers.attention import Attention
 
@@ -75,7 +75,7 @@ class CrossAttention(Attention):
         if self.score_bias is None:
             return self._scoring()
         if past is None:  # A bias asks where the queries stand in their sequences.
-            refuse_in_a_step(self)
+            require_whole_sequences(self)
         lengths = queries.device_lengths if past is None else queries.put(queries.added_to(past))
         return self._scoring(last_query=last_position(lengths))
 

@@ -12,7 +12,7 @@ from maskedlayers.core.batch.layout import Mask
 from maskedlayers.core.batch.reading import checked_layout
 from maskedlayers.core.batch.sequences import widen
 from maskedlayers.core.cache.kv_cache import KVCache
-from maskedlayers.core.cache.steps import refuse_cache, refuse_in_a_step
+from maskedlayers.core.cache.steps import refuse_cache, require_whole_sequences
 from maskedlayers.core.runtime.internals import is_called_by
 
 
@@ -32,11 +32,24 @@ class MaskedBatchNorm(MaskedLayer, nn.BatchNorm1d):
     _defaults: ClassVar = {"sync": False, "process_group": None}
 
     def __init__(
-        self, *args: Any, sync: bool = False, process_group: Any = None, **kwargs: Any
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+        sync: bool = False,
+        process_group: Any = None,
     ) -> None:
         if not isinstance(sync, bool):
             raise TypeError(f"sync must be a bool, got {sync!r}. Pass a group as process_group=.")
-        super().__init__(*args, **kwargs)
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        if not bias:  # torch 2.6 has no such argument.
+            self.register_parameter("bias", None)
         self.sync, self.process_group = sync or process_group is not None, process_group
 
     def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
@@ -46,7 +59,7 @@ class MaskedBatchNorm(MaskedLayer, nn.BatchNorm1d):
             if cache is not None:
                 fix = "Call model.eval(), and keep track_running_stats=True."
                 refuse_cache("a MaskedBatchNorm that uses the batch's statistics", fix)
-            refuse_in_a_step(self)
+            require_whole_sequences(self)
             count = self._total(layout.lengths.sum())
             mean = self._total(layout.sequences.clear(tokens).sum(0)) / count.clamp(min=1)
             centred = layout.sequences.clear(tokens - mean)
@@ -110,7 +123,7 @@ class MaskedGroupNorm(MaskedLayer, nn.GroupNorm):
     sees_future = True
 
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
-        refuse_in_a_step(self)
+        require_whole_sequences(self)
         layout = checked_layout(x, mask, self.num_channels)
         sequences, tokens = layout.sequences, widen(layout.pack(x))
         _, centred, mean, variance = sequences.moments(tokens, self.num_groups)

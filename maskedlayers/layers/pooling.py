@@ -10,7 +10,7 @@ from maskedlayers.calling.base import MaskedPool
 from maskedlayers.core.batch.layout import Mask
 from maskedlayers.core.batch.reading import as_layout_now
 from maskedlayers.core.batch.sequences import widen
-from maskedlayers.core.cache.steps import refuse_in_a_step
+from maskedlayers.core.cache.steps import require_whole_sequences
 from maskedlayers.core.checks import check_features, check_sizes
 from maskedlayers.functional.reductions import in_two_axes
 
@@ -23,7 +23,7 @@ class MaskedMeanPool(MaskedPool):
     """
 
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
-        refuse_in_a_step(self)
+        require_whole_sequences(self)
         return functional.masked_mean(x, mask)
 
 
@@ -35,7 +35,7 @@ class MaskedMaxPool(MaskedPool):
     """
 
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
-        refuse_in_a_step(self)
+        require_whole_sequences(self)
         return functional.masked_max(x, mask)
 
 
@@ -47,7 +47,7 @@ class MaskedSumPool(MaskedPool):
     """
 
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
-        refuse_in_a_step(self)
+        require_whole_sequences(self)
         return functional.masked_sum(x, mask)
 
 
@@ -59,7 +59,7 @@ class MaskedFirstPool(MaskedPool):
     """
 
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
-        refuse_in_a_step(self)
+        require_whole_sequences(self)
         return functional.masked_first(x, mask)
 
 
@@ -82,7 +82,7 @@ class MaskedStatsPool(MaskedPool):
     """
 
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
-        refuse_in_a_step(self)
+        require_whole_sequences(self)
         return functional.masked_stats(x, mask)
 
 
@@ -105,7 +105,7 @@ class MaskedAttentionPool(MaskedPool):
         self.score = nn.Linear(hidden_dim, 1, bias=False)  # Softmax would cancel a bias.
 
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
-        refuse_in_a_step(self)
+        require_whole_sequences(self)
         x, mask, rows = in_two_axes(x, mask)
         if x.shape[-1] != self.dim or x.ndim == 2:
             check_features(x, self.dim)

@@ -11,7 +11,7 @@ from maskedlayers.calling.base import MaskedLayer
 from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.reading import checked_layout
 from maskedlayers.core.cache.kv_cache import KVCache
-from maskedlayers.core.cache.steps import refuse_in_a_step
+from maskedlayers.core.cache.steps import require_whole_sequences
 from maskedlayers.core.checks import check_sizes, check_values
 from maskedlayers.core.runtime.modes import has_values, is_eager, is_readable
 from maskedlayers.layers.embeddings import Table
@@ -171,7 +171,7 @@ def _advance(
     """The positions of a chunk's tokens, (tokens,). The cache, if any, moves on past them."""
     sequences = layout.sequences
     if cache is None:
-        refuse_in_a_step(layer)
+        require_whole_sequences(layer)
         positions, lengths = sequences.positions, sequences.lengths
         if max_length is not None and is_eager() and sequences.width <= max_length:
             return positions

@@ -8,7 +8,7 @@ from maskedlayers.calling.base import MaskedLayer
 from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.reading import checked_layout
 from maskedlayers.core.cache.kv_cache import KVCache
-from maskedlayers.core.cache.steps import refuse_cache, refuse_in_a_step
+from maskedlayers.core.cache.steps import refuse_cache, require_whole_sequences
 from maskedlayers.core.checks import describe
 from maskedlayers.core.recurrence.running import States, recur
 from maskedlayers.core.runtime.compiling import uncompiled
@@ -35,7 +35,7 @@ class MaskedRNN(MaskedLayer):
     def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
         layout = checked_layout(x, mask, self.rnn.input_size)
         if cache is None:
-            refuse_in_a_step(self)
+            require_whole_sequences(self)
             return self._run(x, layout, None)[0]
         if self.rnn.bidirectional:
             refuse_cache("a bidirectional RNN", "Use a one-way RNN, or run whole sequences.")
@@ -52,7 +52,7 @@ class MaskedRNN(MaskedLayer):
 
         It starts from such a `state`, or from zeros. A row with no tokens keeps its state.
         """
-        refuse_in_a_step(self)
+        require_whole_sequences(self)
         layout = checked_layout(x, mask, self.rnn.input_size)
         states = zeros = self._zeros(x, layout)
         if state is not None:

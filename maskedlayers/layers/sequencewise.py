@@ -11,7 +11,7 @@ from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.reading import as_layout
 from maskedlayers.core.batch.sequences import Sequences, equal_groups
 from maskedlayers.core.batch.static import ordinary
-from maskedlayers.core.cache.steps import refuse_in_a_step
+from maskedlayers.core.cache.steps import require_whole_sequences
 from maskedlayers.core.checks import check_features, describe, refuse_frequency_scaling
 from maskedlayers.core.runtime.compiling import uncompiled
 from maskedlayers.core.runtime.hooks import kind_of
@@ -55,7 +55,7 @@ class Sequencewise(MaskedLayer):
         self.module, self.channels_first, self.output_length = module, channels_first, output_length
 
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
-        refuse_in_a_step(self)
+        require_whole_sequences(self)
         return uncompiled(self._forward)(x, mask)
 
     def _forward(self, x: Tensor, mask: Mask) -> Tensor:

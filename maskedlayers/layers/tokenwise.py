@@ -83,8 +83,11 @@ class FeedForward(PerToken):
 
     def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
         layout = checked_layout(x, mask, self.dim)
-        hidden = run_faster(self.activation, run_faster(self.up_proj, layout.pack(x)))
-        return layout.unpack(run_faster(self.down_proj, run_faster(self.dropout, hidden)))
+        hidden = run_faster(self.up_proj, layout.pack(x))
+        hidden = run_faster(self.activation, hidden)
+        hidden = run_faster(self.dropout, hidden)
+        out = run_faster(self.down_proj, hidden)
+        return layout.unpack(out)
 
 
 class GatedFeedForward(PerToken):
@@ -118,9 +121,12 @@ class GatedFeedForward(PerToken):
     def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
         layout = checked_layout(x, mask, self.dim)
         tokens = layout.pack(x)
-        gate = run_faster(self.activation, run_faster(self.gate_proj, tokens))
+        gate = run_faster(self.gate_proj, tokens)
+        gate = run_faster(self.activation, gate)
         hidden = gate * run_faster(self.up_proj, tokens)
-        return layout.unpack(run_faster(self.down_proj, run_faster(self.dropout, hidden)))
+        hidden = run_faster(self.dropout, hidden)
+        out = run_faster(self.down_proj, hidden)
+        return layout.unpack(out)
 
 
 def _checked_activation(activation: nn.Module | None, default: nn.Module) -> nn.Module:

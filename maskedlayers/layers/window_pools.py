@@ -35,7 +35,7 @@ class WindowPool(SlidingWindow):
         self._set_window(reach, step, side, min(side + step - 1, reach) if ceil_mode else side)
 
     def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
-        self._refuse_in_a_step()
+        self._require_whole_sequences()
         layout = checked_layout(x, mask)
         if self._sides == (0, 0) and layout.is_right_padded() and x.shape[1] > self._reach:
             # No real window touches the padding, and pooling that costs less than cutting it out.

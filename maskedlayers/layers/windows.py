@@ -10,7 +10,7 @@ from maskedlayers.core.batch.layout import Layout
 from maskedlayers.core.batch.ragged import count_from
 from maskedlayers.core.batch.reductions import split
 from maskedlayers.core.batch.sequences import Sequences
-from maskedlayers.core.cache.steps import refuse_in_a_step
+from maskedlayers.core.cache.steps import require_whole_sequences
 from maskedlayers.core.runtime.devices import recurring
 from maskedlayers.core.runtime.modes import is_traced
 from maskedlayers.core.runtime.sizes import larger
@@ -40,9 +40,9 @@ class SlidingWindow(MaskedLayer):
         most_tokens = (sequences.size + sequences.count * max(slack + stride - 1, 0)) // stride
         return layout.resized(lengths * (sequences.lengths > 0), width, most_tokens)
 
-    def _refuse_in_a_step(self) -> None:
+    def _require_whole_sequences(self) -> None:
         if self._reach > 0 or not self._keeps_length:
-            refuse_in_a_step(self)
+            require_whole_sequences(self)
 
     def _slide(
         self, window: Callable[[Tensor], Tensor], x: Tensor, layout: Layout, fill: float = 0

@@ -57,11 +57,18 @@ class SequenceEncoder(MaskedPool):
 
     def forward(self, tokens: Tensor, mask: Tensor | Layout | None = None) -> Tensor:
         layout = as_layout(mask, tokens)
-        return self.pool(self.encode(tokens, layout), self._encoded_layout(layout))
+        x = self.encode(tokens, layout)
+        return self.pool(x, _encoded_layout(self, layout))
 
-    def _encoded_layout(self, layout: Layout) -> Layout:
-        """Where `encode` leaves the tokens. An override of it must leave them in their slots."""
-        overridden = type(self).encode is not SequenceEncoder.encode or "encode" in self.__dict__
-        if overridden or not hasattr(self.layers, "output_mask"):
-            return layout
-        return self.layers.output_mask(layout)
+
+def _encoded_layout(model: SequenceEncoder, layout: Layout) -> Layout:
+    """Where the layers leave the tokens. A strided convolution, for example, moves them."""
+    after = model.layers.output_mask(layout) if hasattr(model.layers, "output_mask") else layout
+    has_own_encode = type(model).encode is not SequenceEncoder.encode or "encode" in model.__dict__
+    if has_own_encode and after is not layout:
+        raise ValueError(
+            "one of this encoder's layers moves the tokens, and `encode` is overridden, so their "
+            "final slots are unknown. Override `forward` too, and pool there with the right mask, "
+            "such as self.layers.output_mask(mask)."
+        )
+    return after

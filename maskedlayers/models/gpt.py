@@ -56,7 +56,8 @@ class GPT(MaskedLayer):
         self, tokens: Tensor, mask: Tensor | Layout | None = None, *, cache: KVCache | None = None
     ) -> Tensor:
         """The hidden states that the head reads, (batch, time, dim)."""
-        return self._hidden_states(tokens, as_layout(mask, tokens), cache)
+        layout = as_layout(mask, tokens)
+        return self.layers(self.embedding(tokens, layout), layout, cache=cache)
 
     def forward(
         self,
@@ -68,14 +69,14 @@ class GPT(MaskedLayer):
         target_mask: Tensor | Layout | None = None,
     ) -> Tensor:
         layout = as_layout(mask, tokens)
-        if target_mask is not None and (cache is not None or last_only):
-            raise ValueError("target_mask scores whole sequences: leave out cache and last_only")
-        if hasattr(self.layers, "output_mask") and self.layers.output_mask(layout) is not layout:
-            raise ValueError(
-                "a GPT's logits belong to its tokens' slots, but one of its layers moves them. Put "
-                "the steps down and back up in a Residual, or override forward."
-            )
-        x, head = self._hidden_states(tokens, layout, cache), self.embedding.logits
+        _check_call(self, layout, cache, last_only, target_mask)
+        # An override of `encode` need not take a cache, unless it is used with one.
+        x = (
+            self.encode(tokens, layout)
+            if cache is None
+            else self.encode(tokens, layout, cache=cache)
+        )
+        head = self.embedding.logits
         if target_mask is not None:
             return next_token_loss(x, tokens, layout, target_mask=target_mask, head=head)
         if last_only:
@@ -83,5 +84,20 @@ class GPT(MaskedLayer):
             return head(last, as_layout(None, last))[:, 0]
         return head(x, layout)
 
-    def _hidden_states(self, tokens: Tensor, layout: Layout, cache: KVCache | None) -> Tensor:
-        return self.layers(self.embedding(tokens, layout), layout, cache=cache)
+
+def _check_call(
+    model: GPT,
+    layout: Layout,
+    cache: KVCache | None,
+    last_only: bool,
+    target_mask: Tensor | Layout | None,
+) -> None:
+    """Refuse options that do not go together, and layers that move the tokens."""
+    if target_mask is not None and (cache is not None or last_only):
+        raise ValueError("target_mask scores whole sequences: leave out cache and last_only")
+    if hasattr(model.layers, "output_mask") and model.layers.output_mask(layout) is not layout:
+        raise ValueError(
+            "a GPT gives each token its logits, but one of its layers moves the tokens. If some "
+            "layers shorten the sequence and later ones restore its length, put them all in a "
+            "Residual. Otherwise override forward."
+        )

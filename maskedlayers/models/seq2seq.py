@@ -1,7 +1,5 @@
 """An encoder-decoder transformer, which writes one sequence of ids from another."""
 
-from collections.abc import Callable
-
 from torch import Tensor, nn
 
 from maskedlayers import (
@@ -45,20 +43,28 @@ class Seq2Seq(MaskedLayer):
         super().__init__()
         if num_layers < 1:
             raise ValueError(f"num_layers must be 1 or more, got {num_layers}")
-
-        def decoder_block() -> DecoderBlock:
-            cross_attention = CrossAttention(dim, num_heads, dropout=dropout)
-            return DecoderBlock(dim, num_heads, dropout=dropout, cross_attention=cross_attention)
-
-        def stack(block: Callable[[], nn.Module]) -> MaskedSequential:
-            positions = LearnedPositions(max_length, dim)
-            blocks = [block() for _ in range(num_layers)]
-            return MaskedSequential(positions, nn.Dropout(dropout), *blocks, nn.LayerNorm(dim))
-
         self.max_length = max_length
         self.embedding = TokenEmbedding(vocab_size, dim, std=0.02)
-        self.encoder = stack(lambda: EncoderBlock(dim, num_heads, dropout=dropout))
-        self.decoder = stack(decoder_block)
+        self.encoder = MaskedSequential(
+            LearnedPositions(max_length, dim),
+            nn.Dropout(dropout),
+            *(EncoderBlock(dim, num_heads, dropout=dropout) for _ in range(num_layers)),
+            nn.LayerNorm(dim),
+        )
+        self.decoder = MaskedSequential(
+            LearnedPositions(max_length, dim),
+            nn.Dropout(dropout),
+            *(
+                DecoderBlock(
+                    dim,
+                    num_heads,
+                    dropout=dropout,
+                    cross_attention=CrossAttention(dim, num_heads, dropout=dropout),
+                )
+                for _ in range(num_layers)
+            ),
+            nn.LayerNorm(dim),
+        )
 
     def encode(self, tokens: Tensor, mask: Tensor | Layout | None = None) -> Tensor:
         """The source's ids to one vector for each, (batch, time, dim)."""
@@ -81,7 +87,8 @@ class Seq2Seq(MaskedLayer):
         else:
             source = cache.once(self, self._source, context, context_mask)
         layout = as_layout(mask, tokens)
-        x = self.embedding(tokens, _unmoved(self.decoder, layout))
+        _check_tokens_stay(self.decoder, layout)
+        x = self.embedding(tokens, layout)
         x = self.decoder(x, layout, context=source, context_mask=context_mask, cache=cache)
         if last_only:
             last = masked_last(x, layout)[:, None]
@@ -90,14 +97,15 @@ class Seq2Seq(MaskedLayer):
 
     def _source(self, context: Tensor, mask: Tensor | Layout | None) -> Tensor:
         layout = as_layout(mask, context, name="context_mask")
-        return self.encode(context, _unmoved(self.encoder, layout))
+        _check_tokens_stay(self.encoder, layout)
+        return self.encode(context, layout)
 
 
-def _unmoved(layers: nn.Module, layout: Layout) -> Layout:
-    """`layout`, once it is known to fit what the `layers` give as well."""
-    if getattr(layers, "output_mask", lambda same: same)(layout) is not layout:
+def _check_tokens_stay(layers: MaskedSequential, layout: Layout) -> None:
+    """Refuse layers that move the tokens, as `layout` would no longer fit their output."""
+    if hasattr(layers, "output_mask") and layers.output_mask(layout) is not layout:
         raise ValueError(
-            "a Seq2Seq needs each token to stay in its slot, but one of its layers moves them. Put "
-            "the steps down and back up in a Residual, or override forward."
+            "a Seq2Seq needs each token to stay in its slot, but one of its layers moves them. If "
+            "some layers shorten the sequence and later ones restore its length, put them all in a "
+            "Residual. Otherwise override forward."
         )
-    return layout

@@ -195,3 +195,8 @@ def test_a_mask_that_we_hand_out_is_saved_and_copied_as_a_plain_tensor():
     torch.save(mask, file)
     file.seek(0)
     close([torch.load(file, weights_only=True), copy.deepcopy(mask)], [HOLES, HOLES], 0)
+
+
+def test_takes_layout_on_an_instance_is_refused():
+    with pytest.raises(TypeError, match="in the body of the class"):
+        ml.FeedForward(8).takes_layout = True

@@ -285,3 +285,26 @@ def test_an_input_named_context_is_what_it_is_declared_to_be(storage):
     expected = torch.cat([(2 * each * each).cumsum(0) for each in sequences])
     for model in (Local(), ml.MaskedSequential(Local())):
         close(real(model(x, mask, context=2 * x), mask), expected)
+
+
+def test_an_input_for_a_part_that_a_block_will_not_run_is_refused():
+    block, x = ml.DecoderBlock(8, 2), torch.randn(2, 3, 8)
+    block.cross_attention, block.decay = ml.CrossAttention(8, 2), Decay()
+    reader = ml.DecoderBlock(8, 2, cross_attention=ml.CrossAttention(8, 2))
+    for model in (block, ml.MaskedSequential(reader, block)):
+        with pytest.raises(TypeError, match="DecoderBlock reads a context"):
+            model(x, context=x)
+    with pytest.raises(TypeError, match="takes times="):
+        block(x, times=x[..., 0])
+
+
+def test_a_subclass_may_run_an_assigned_cross_attention_itself():
+    class Reading(ml.DecoderBlock):
+        def forward(self, x, mask=None, **inputs):
+            x = super().forward(x, mask, **inputs)
+            return x + self.cross_attention(x, mask, **inputs)
+
+    block, x = Reading(8, 2), torch.randn(2, 3, 8)
+    block.cross_attention = ml.CrossAttention(8, 2)
+    plain = ml.DecoderBlock.forward(block, x)
+    close(ml.MaskedSequential(block)(x, context=x), plain + block.cross_attention(plain, context=x))

@@ -1,5 +1,9 @@
 """What users' code is given, and which of its results go back into the caller's packing."""
 
+from collections import UserDict
+from dataclasses import dataclass
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -339,3 +343,23 @@ def test_a_context_is_given_a_row_for_each_sequence_too(storage, context_storage
     )
     for model in (AddsTheContext(), ml.MaskedSequential(AddsTheContext())):
         close(real(model(x, mask, context=context, context_mask=context_mask), mask), expected)
+
+
+@dataclass
+class Batch:
+    x: torch.Tensor
+    mask: ml.Layout
+
+
+class TakesBatch(ml.MaskedLayer):
+    def forward(self, batch):
+        batch = batch if isinstance(batch, dict | UserDict) else vars(batch)
+        return running_sum(batch["x"], batch["mask"])
+
+
+@pytest.mark.parametrize("kind", [dict, UserDict, SimpleNamespace, Batch])
+def test_documents_inside_a_batch_are_refused(kind):
+    x, layout = ml.pack_batch([torch.ones(2, 1)] * 2)
+    with pytest.raises(TypeError, match=r"arguments of their own.*takes_layout"):
+        TakesBatch()(kind(x=x, mask=layout))
+    assert TakesBatch()(kind(x=x, mask=ml.Layout(layout.mask))).flatten().tolist() == [1, 2, 3, 4]

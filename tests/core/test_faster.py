@@ -14,7 +14,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     checkpoint_wrapper,
 )
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointError, checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import maskedlayers as ml
@@ -409,3 +409,81 @@ def test_dropout_repeats_wherever_the_checkpoint_stands(where, implementation, t
     stack = ml.MaskedSequential(ml.EncoderBlock(8, 2, dropout=0.5), ml.Tokenwise(inner))
     x = torch.randn(5, 7, 8, requires_grad=True)
     close(gradients(recompute=True), gradients(recompute=False))
+
+
+@pytest.mark.parametrize("tokens", [2, 64], ids=["many", "few"])
+@pytest.mark.parametrize("odd", ["number", "one", "row", "each token", "sparse", "sparse rows"])
+@torch.no_grad()
+def test_what_only_torchs_product_takes_is_left_to_it(odd, tokens, taken, monkeypatch):
+    monkeypatch.setattr(faster, "_FEW_TOKENS", tokens)
+    x, weight = torch.randn(9, 8), torch.randn(6, 8)
+    shape = {"number": (), "one": (1,), "row": (1, 6), "each token": (9, 6)}.get(odd, (6,))
+    bias = torch.randn(shape)
+    given = {"sparse": x.to_sparse, "sparse rows": x.to_sparse_csr}.get(odd, x.clone)()
+    with faster.faster_forms(True):
+        close(F.linear(given, weight, bias), x @ weight.T + bias)
+    assert taken == []
+
+
+@pytest.mark.parametrize("how", ["weights", "autocast"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_products_in_half_precision_meet_few_numbers_of_tokens_too(how, dtype, taken, monkeypatch):
+    def run():
+        for count in range(257, 513, 3):
+            lowered(layer)(x, ml.lengths_to_mask([count], 520)).sum().backward()
+
+    monkeypatch.setattr(faster, "_AMD_WITH_AVX512", False)
+    layer, x = ml.FeedForward(8), torch.randn(1, 520, 8)
+    expected = layer(x[:, :131])
+    layer, x = (each.to(dtype) if how == "weights" else each for each in (layer, x))
+    lowered = torch.autocast("cpu", dtype, enabled=how == "autocast")
+    assert len({shape[0] for shape in operators(run, ["linear"])}) == 16
+    close(lowered(layer)(x[:, :131]), expected, 0.02)
+
+
+def random_stack(activation=nn.RReLU):
+    inner = nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.5), nn.LayerNorm(8), nn.Dropout(0.2, True))
+    others = nn.AlphaDropout(0.3), activation(), ml.Tokenwise(nn.Dropout(0.1))
+    return ml.MaskedSequential(ml.EncoderBlock(8, 2, dropout=0.5), nn.Dropout(0.5), inner, *others)
+
+
+PLACES = ["0", "0.attention", "0.attention_dropout", "0.feed_forward.dropout", "1"]
+PLACES += ["2", "2.0", "2.1", "2.3", "3", "4", "5.module"]
+
+
+@pytest.mark.parametrize("where", PLACES)
+@pytest.mark.parametrize("amd", [False, True])
+@pytest.mark.parametrize("padding", ["full", "holes"])
+def test_a_hook_that_only_looks_changes_no_draw(where, amd, padding, path, taken, monkeypatch):
+    def run():
+        torch.manual_seed(1)
+        return results(lambda x: model(x, mask), model, x)
+
+    monkeypatch.setattr(faster, "_AMD", amd)
+    # RReLU draws for each negative value, and so for a number of stand-ins that may differ.
+    model = random_stack(nn.ReLU if path in ("static", "bounded") else nn.RReLU)
+    mask, shapes = MASKS[padding], []
+    x = torch.randn(*mask.shape, 8)
+    expected = run()
+    model.get_submodule(where).register_forward_hook(lambda *args: shapes.append(args[2].shape))
+    close(run(), expected)
+    is_inside_a_layer = where in ("0.feed_forward.dropout", "5.module")
+    assert len(shapes) == 1 and (len(shapes[0]) == 2 if is_inside_a_layer else shapes == [x.shape])
+
+
+@pytest.mark.parametrize("where", PLACES)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_hook_may_be_gone_by_a_checkpoints_second_pass(where, reentrant, taken):
+    def gradients(run):
+        torch.manual_seed(1)
+        model.zero_grad()
+        with model.get_submodule(where).register_forward_hook(lambda *_: None):
+            out = run(x, HOLES)
+        out.sin().sum().backward()
+        return [each.grad for each in model.parameters()]
+
+    model, x = random_stack(), torch.randn(5, 7, 8, requires_grad=True)
+    try:
+        close(gradients(partial(checkpoint, model, use_reentrant=reentrant)), gradients(model))
+    except CheckpointError:  # A hook that saw the padded batch made torch save other tensors.
+        assert not reentrant and where not in ("0.feed_forward.dropout", "5.module")

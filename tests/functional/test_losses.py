@@ -216,3 +216,86 @@ def test_log_softmax_over_nothing_but_minus_infinity_has_finite_gradients():
         out = masked_log_softmax(scores, mask, dim=1)
         assert (out == -torch.inf).all()
         assert not torch.autograd.grad(out, scores, torch.ones(2, 3))[0].any()
+
+
+@pytest.mark.parametrize(
+    ("loss", "fix"),
+    [
+        (partial(F.kl_div, reduction="batchmean"), "divide by the number of real tokens"),
+        (nn.KLDivLoss(reduction="batchmean"), "divide by the number of real tokens"),
+        (partial(F.kl_div, reduction="sum"), "pass reduction='sum' to masked_loss"),
+        (nn.KLDivLoss(reduction="sum"), "pass reduction='sum' to masked_loss"),
+    ],
+    ids=["batchmean partial", "batchmean module", "sum partial", "sum module"],
+)
+def test_another_reduction_is_refused_with_a_way_to_its_value(loss, fix):
+    student, teacher = torch.randn(5, 7, 64).log_softmax(2), torch.randn(5, 7, 64).softmax(2)
+    with pytest.raises(ValueError, match=fix):
+        masked_loss(loss, student, teacher, HOLES)
+    total = masked_loss(
+        F.kl_div if "divide" in fix else loss, student, teacher, HOLES, reduction="sum"
+    )
+    close(total / HOLES.sum() if "divide" in fix else total, loss(student[HOLES], teacher[HOLES]))
+
+
+class DoubledError(nn.MSELoss):
+    def __call__(self, prediction, target):
+        return 2 * super().__call__(prediction, target)
+
+
+@pytest.mark.parametrize("how", ["hook", "hook on all modules", "call"])
+def test_a_loss_module_is_called_as_usual(how):
+    loss, (prediction, target) = (
+        DoubledError() if how == "call" else nn.MSELoss(),
+        torch.rand(2, 5, 7, 4),
+    )
+    everyones = nn.modules.module.register_module_forward_hook
+    register = everyones if how == "hook on all modules" else loss.register_forward_hook
+    with register(lambda _, args, out: None if how == "call" else 2 * out):
+        found = masked_loss(loss, prediction, target, HOLES)
+    close(found, 2 * F.mse_loss(prediction[HOLES], target[HOLES]))
+    assert loss.reduction == "mean"
+
+
+@pytest.mark.skipif(not hasattr(nn, "LinearCrossEntropyLoss"), reason="this torch lacks it")
+@pytest.mark.parametrize(
+    "options", [*OPTIONS.values(), {"out_features": (2,)}], ids=[*OPTIONS, "2"]
+)
+@pytest.mark.parametrize("features", [1, 2, 9])
+def test_a_loss_with_its_own_head_is_torchs(options, features):
+    loss, x = nn.LinearCrossEntropyLoss(features, 4, **options), torch.randn(5, 7, features)
+    ids = torch.randint(4, (5, 7, *options.get("out_features", ())))
+    ids[0, 0] = options.get("ignore_index", -100)
+    both = masked_loss(loss, poison(x, HOLES), ids, HOLES), loss(x[HOLES], ids[HOLES])
+    close(*((out, torch.autograd.grad(out, loss.linear.weight)) for out in both))
+    with pytest.raises(ValueError, match=r"from 0 to 3 \(got 4\)"):
+        masked_loss(loss, x, torch.full_like(ids, 4), HOLES)
+
+
+def test_a_loss_of_ones_own_may_make_its_logits():
+    def loss(x, ids, reduction="mean"):
+        return F.cross_entropy(head(x), ids, reduction=reduction)
+
+    head, x, ids = nn.Linear(2, 9), torch.randn(5, 7, 2), torch.randint(9, (5, 7))
+    close(masked_loss(loss, x, ids, HOLES), loss(x[HOLES], ids[HOLES]))
+
+
+@pytest.mark.parametrize("shape", [(5, 4), (5, 7, 4), (5, 7, 2, 4)], ids=str)
+@pytest.mark.parametrize("count", [4, 11], ids=["as many as the classes", "more"])
+@pytest.mark.parametrize("option", ["pos_weight", "weight"])
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_with_missing_labels_each_class_keeps_its_weight(shape, count, option, reduction, device):
+    logits = torch.randn(shape).to(device).requires_grad_()
+    labels, weights = torch.rand(shape).round().to(device), {option: WEIGHT.to(device)}
+    known = (torch.randperm(logits.numel()).view(shape) < count).to(device)
+    each = F.binary_cross_entropy_with_logits(logits, labels, reduction="none", **weights) * known
+    expected = {"mean": each.sum() / count, "sum": each.sum(), "none": each}[reduction]
+    given = logits.masked_fill(~known, torch.nan), labels.masked_fill(~known, torch.nan), known
+    found = masked_loss(nn.BCEWithLogitsLoss(**weights), *given, reduction=reduction)
+    close(*((out, torch.autograd.grad(out.sum(), logits)) for out in (found, expected)))
+
+
+def test_a_mask_of_single_values_is_refused_by_a_loss_that_sums_over_the_classes():
+    scores = torch.rand(5, 7, 4)
+    with pytest.raises(ValueError, match="a value for each entry of the mask"):
+        masked_loss(F.cross_entropy, scores, scores, scores > 0.5)

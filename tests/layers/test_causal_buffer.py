@@ -148,3 +148,12 @@ def test_the_buffer_is_used_but_neither_saved_nor_a_limit(monkeypatch):
     memory = [mask.untyped_storage().data_ptr() for mask in given if mask is not None]
     assert [each == layer.causal_mask.data_ptr() for each in memory] == [True, False]
     assert layer.causal_mask.shape == (7, 7)
+
+
+def test_a_buffer_that_was_averaged_through_its_data_is_built_anew():
+    layer, x, cache = ml.CausalSelfAttention(8, 2), torch.randn(2, 6, 8), ml.KVCache()
+    for buffer in layer.buffers():
+        buffer.data = 0.9 * buffer.data + 0.1 * buffer.data
+    close(torch.cat([layer(chunk, cache=cache) for chunk in x.split(3, 1)], 1), layer(x))
+    close(layer.causal_mask, ml.causal_mask(512), 0)
+    assert layer.causal_mask.dtype == torch.bool

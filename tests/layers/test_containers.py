@@ -1,3 +1,4 @@
+import inspect
 import operator
 from collections import OrderedDict
 
@@ -213,3 +214,27 @@ def test_a_layer_that_a_tool_slips_in_is_refused_when_it_runs():
     stack._modules["0"] = nn.Conv1d(3, 3, 1)
     with pytest.raises(TypeError, match="MaskedConv1d"):
         stack(torch.randn(2, 3, 3), ml.lengths_to_mask([3, 1]))
+
+
+class LikeTorchsLayer(ml.MaskedLayer):
+    def forward(self, src, src_mask=None, src_key_padding_mask=None):
+        return ml.zero_padding(src, ~src_key_padding_mask)
+
+
+class LikeTorchsAttention(ml.MaskedLayer):
+    def forward(self, x, key_padding_mask=None):
+        return ml.zero_padding(x, ~key_padding_mask)
+
+
+@pytest.mark.parametrize("kind", [LikeTorchsLayer, LikeTorchsAttention])
+def test_a_stack_refuses_a_mask_that_is_named_for_the_padding(kind):
+    layer, x = kind(), torch.randn(5, 7, 8)
+    name = list(inspect.signature(layer.forward).parameters)[-1]
+    close(layer(x, **{name: ~HOLES}), ml.zero_padding(x, HOLES))
+    for build in (ml.MaskedSequential, lambda part: ml.EncoderBlock(8, attention=part)):
+        with pytest.raises(TypeError, match=f"invert it: {name}=~"):
+            build(layer)
+    stack = ml.MaskedSequential(ml.FeedForward(8))
+    stack[0].forward = layer.forward
+    with pytest.raises(TypeError, match="invert it"):
+        stack(x, HOLES)

@@ -1,4 +1,5 @@
 import copy
+import inspect
 
 import pytest
 import torch
@@ -87,3 +88,11 @@ def test_group_norm_does_not_magnify_the_rounding_of_a_long_mean(padding):
 def test_sync_takes_only_a_bool(sync):
     with pytest.raises(TypeError, match=r"sync must be a bool.*process_group="):
         ml.MaskedBatchNorm(4, sync=sync)
+
+
+def test_batch_norm_takes_torchs_arguments_in_torchs_order():
+    ours, theirs = (inspect.signature(k).parameters for k in (ml.MaskedBatchNorm, nn.BatchNorm1d))
+    assert [(p.name, p.default) for p in theirs.values()] == [
+        (p.name, p.default) for p in list(ours.values())[: len(theirs)]
+    ]
+    assert [name for name, _ in ml.MaskedBatchNorm(2, bias=False).named_parameters()] == ["weight"]

@@ -9,7 +9,7 @@ from torch import nn
 
 import maskedlayers as ml
 from maskedlayers.functional import masked_mean
-from maskedlayers.testing import LeakError, check_skipping
+from maskedlayers.testing import LeakError, check_skipping, sandbox
 from tests.accelerator import device as simulated
 from tests.cases import close
 from tests.skipping.models import MASKS, batch, pair, plain, rows_seen
@@ -95,7 +95,7 @@ def test_a_call_may_take_a_training_step(name, reentrant):
 @pytest.mark.parametrize("precision", ["float32", "autocast", "bfloat16"])
 def test_it_packs_any_batch_on_each_device_and_allows_for_rounding(precision, device, monkeypatch):
     if device == simulated.NAME:  # torch can make it no generator, and it draws from the CPU's.
-        monkeypatch.setattr(torch, "Generator", lambda _, make=torch.Generator: make())
+        monkeypatch.setattr(sandbox, "generator", lambda seed, _: torch.Generator())
     model = plain("llama", "language").to(device)
     model = model.bfloat16() if precision == "bfloat16" else model
     given = {key: each.to(device) for key, each in batch("right", labels=False).items()}

@@ -16,7 +16,17 @@ from maskedlayers.core.attention import kernel
 from maskedlayers.core.runtime import modes
 from maskedlayers.functional import masked_loss, masked_mean, masked_softmax, next_token_loss
 from maskedlayers.models import GPT
-from tests.cases import CASES, DOCUMENTS, MASKS, close, each_case, needs_jit, poison, results
+from tests.cases import (
+    CASES,
+    DOCUMENTS,
+    MASKS,
+    close,
+    each_case,
+    needs_jit,
+    poison,
+    results,
+    running_sum,
+)
 from tests.toolchain.tracing import OTHER_SIZES, dynamic, export, in_onnx_runtime
 
 HOLES = MASKS["holes"]
@@ -354,3 +364,10 @@ def test_narrowing_a_layout_compiles_with_a_graph_break(documents, flipped):
         rows = [torch.tensor(row).float()[:, None] for row in rows]
         x, mask = ml.pack_batch(rows, 6) if documents else ml.pad_batch(rows)
         assert compiled(x, ml.as_layout(mask, x)).flatten().tolist() == [3, 0, 9]
+
+
+def test_a_stack_with_an_assigned_forward_compiles():
+    stack, x = ml.MaskedSequential(ml.FeedForward(8)), torch.randn(5, 7, 8)
+    stack[0].forward = lambda x, step=2.0, mask=None: running_sum(step * x, mask)
+    compiled = torch.compile(stack, fullgraph=True, backend="eager")
+    close(compiled(x, HOLES), running_sum(2 * x, HOLES))

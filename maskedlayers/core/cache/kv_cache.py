@@ -13,7 +13,7 @@ from maskedlayers.core.batch.reading import layout_of
 from maskedlayers.core.cache.contexts import Context
 from maskedlayers.core.cache.ledger import Ledger
 from maskedlayers.core.cache.states import Past, Summary
-from maskedlayers.core.cache.steps import Pause, Step
+from maskedlayers.core.cache.steps import Scope, Step
 from maskedlayers.core.checks import check_tokens, describe
 from maskedlayers.core.runtime.devices import upload
 from maskedlayers.core.runtime.internals import pytree
@@ -124,7 +124,7 @@ class KVCache:
         That is otherwise refused. Use it for a layer whose input is not the chunk, as on constants
         or in a hook, or whose past you keep yourself. A call with a cache turns the rule on again.
         """
-        return Pause()
+        return Scope()
 
     def recall(self, layer: nn.Module, initial: T) -> T:
         """What `layer` last gave to `remember`, or `initial` for the rows that have no past.

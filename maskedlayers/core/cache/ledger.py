@@ -10,7 +10,7 @@ from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.reading import as_layout_now
 from maskedlayers.core.cache.contexts import Context, copy_of, stamp
 from maskedlayers.core.cache.states import Keys, Past
-from maskedlayers.core.cache.steps import Pause, Step
+from maskedlayers.core.cache.steps import Scope, Step
 from maskedlayers.core.checks import check_values
 from maskedlayers.core.runtime.modes import is_in_backward, is_readable
 
@@ -118,7 +118,7 @@ class Ledger:
         if old is not None and old.is_from(given):
             return old.result
         new, reusable = self._compare(old, context, mask)
-        with Pause():
+        with Scope():  # The context is no chunk, so the step is paused.
             result = old.result if old is not None and reusable else compute(context, mask)
         self.contexts[layer] = Context(result, new.rows, new.mask, given)
         return result

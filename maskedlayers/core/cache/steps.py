@@ -1,5 +1,6 @@
 """A step is one call with a cache. It is all or nothing, and no layer in it may forget the past."""
 
+import asyncio
 import threading
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
@@ -8,17 +9,60 @@ from torch import Tensor, nn
 
 from maskedlayers.core.cache.contexts import Context
 from maskedlayers.core.cache.states import Keys, Past
-from maskedlayers.core.runtime.modes import is_in_backward
+from maskedlayers.core.runtime.modes import is_in_backward, is_traced
 
 T = TypeVar("T")
 
 
+class Scope:
+    """A `with` block in which a `step` is under way, or with None, in which steps are paused.
+
+    Tasks and generators may end their blocks in any order, and even in another thread. So each
+    block closes only itself.
+    """
+
+    def __init__(self) -> None:
+        self.step: Step | None = None
+        self.task: object = None
+        self.is_open = False
+
+    def __enter__(self) -> None:
+        self.task, self.is_open = _current_task(), True
+        _thread.scopes = (*_open_scopes(), self)
+
+    def __exit__(self, *_: Any) -> None:
+        self.step, self.is_open = None, False  # A step holds the cache's old tensors.
+        _thread.scopes = _open_scopes()
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.step: Step | None = None  # The one under way here, unless it is paused.
+        self.scopes: tuple[Scope, ...] = ()  # In the order in which they began.
 
 
 _thread = _Thread()
+
+
+def _open_scopes() -> tuple[Scope, ...]:
+    return tuple([scope for scope in _thread.scopes if scope.is_open])
+
+
+def _current_task() -> object:
+    if is_traced():
+        return None
+    try:
+        return asyncio.current_task()
+    except RuntimeError:  # No event loop is running.
+        return None
+
+
+def _current_step() -> "Step | None":
+    """The one that this code runs in, unless it is paused. Another task's does not count."""
+    task = _current_task()
+    for scope in reversed(_open_scopes()):
+        if task is None or scope.task is None or scope.task is task:
+            return scope.step
+    return None
 
 
 class ForgottenCache(TypeError):
@@ -27,9 +71,9 @@ class ForgottenCache(TypeError):
     layer: nn.Module
 
 
-def refuse_in_a_step(layer: nn.Module) -> None:
-    """The rule for a forgotten cache. A layer calls it before it reads its input as a whole."""
-    if (step := _thread.step) is None or is_in_backward():
+def require_whole_sequences(layer: nn.Module) -> None:
+    """Refuse a `layer` that needs whole sequences, if it is called in a step and so on a chunk."""
+    if not _thread.scopes or (step := _current_step()) is None or is_in_backward():
         return
     parts = () if step.owner is None else step.owner.named_modules()
     path = next((f" '{name}'" for name, part in parts if part is layer and name), "")
@@ -38,7 +82,7 @@ def refuse_in_a_step(layer: nn.Module) -> None:
         fix = "It takes no cache, so on the chunk use a causal layer, with `cache=cache`."
     error = ForgottenCache(
         f"the {type(layer).__name__}{path} was called without the cache during a step, so it "
-        f"would take a chunk for the whole sequence. {fix} If it runs on the context, call "
+        f"would treat a chunk as the whole sequence. {fix} If it runs on the context, call "
         "`cache.once(self, layer, context, context_mask)`. If it needs no past here, or you keep "
         "that yourself, call it inside `with KVCache.paused():`."
     )
@@ -50,26 +94,21 @@ def refuse_cache(what: str, fix: str) -> NoReturn:
     raise TypeError(f"{what} takes no cache: fed in chunks, it would give a wrong answer. {fix}")
 
 
-class Pause:
-    """A `with` block in which this thread is in no step."""
-
-    def __enter__(self) -> None:
-        self.outer, _thread.step = _thread.step, None
-
-    def __exit__(self, *_: object) -> None:
-        _thread.step = self.outer
-
-
 class Undo:
     """Calling it puts the ledger and the thread back as they were when this was made."""
 
     def __init__(self, ledger: Any) -> None:
         self.ledger, self.pasts, self.contexts = ledger, dict(ledger.pasts), dict(ledger.contexts)
         self.rest = ledger.has_model, ledger.step, ledger.output, ledger.resized
-        self.outer = _thread.step
+        self.scopes = _thread.scopes
 
     def __call__(self) -> None:
-        ledger, _thread.step = self.ledger, self.outer
+        """For a call that failed, and so may have left blocks open. No other task has run since."""
+        _thread.scopes = self.scopes
+        self.restore_ledger()
+
+    def restore_ledger(self) -> None:
+        ledger = self.ledger
         ledger.has_model, ledger.step, ledger.output, ledger.resized = self.rest
         ledger.pasts, ledger.contexts = dict(self.pasts), dict(self.contexts)
         for layer, (lengths, state, turns) in self.pasts.items():
@@ -87,7 +126,8 @@ class Step:
     """
 
     def __init__(self, ledger: Any, whole: bool | None, owner: nn.Module | None = None) -> None:
-        self.ledger, self.whole, self.owner, self.undo = ledger, whole, owner, Undo(ledger)
+        self.ledger, self.whole, self.owner = ledger, whole, owner
+        self.undo, self.scope = Undo(ledger), Scope()
         self.seen: dict[object, bool] = {}
         self.comparisons: list[tuple[tuple, tuple[Context, bool]]] = []
         self.counts: list[Tensor] = []  # How far each call of `KVCache.positions` has counted.
@@ -101,12 +141,13 @@ class Step:
         if self.ledger.step is None:
             self.ledger.step = self
         self.ledger.step.join(self.whole)
-        _thread.step = self.ledger.step
+        self.scope.step = self.ledger.step
+        self.scope.__enter__()
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        _thread.step = self.undo.outer
+        self.scope.__exit__()
         if self.ledger.step is self and error is not None:
-            self.undo()
+            self.undo.restore_ledger()
         elif self.ledger.step is self:
             self.ledger.has_model |= self.whole is True and len(self.seen) > 0
             self.ledger.step = None
@@ -114,7 +155,7 @@ class Step:
 
 def as_step(ledger: Any, layer: Any, call: Callable[..., T], args: tuple, kwargs: dict) -> T:
     """`call(layer, *args, **kwargs)`, as a step of its own unless one is under way."""
-    if (current := _thread.step) is not None and current is ledger.step:
+    if (current := _current_step()) is not None and current is ledger.step:
         current.join(layer._whole_step)
         return call(layer, *args, **kwargs)
     step = Step(ledger, layer._whole_step, layer)

@@ -1,5 +1,7 @@
-"""During a step, a layer that takes its input for whole sequences is refused."""
+"""During a step, a layer that needs whole sequences is refused without the cache."""
 
+import asyncio
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -326,3 +328,61 @@ def test_a_compiled_layer_may_pause_the_rule():
     layer, x = Prompted(causal_conv()), torch.randn(2, 7, 8)
     compiled = torch.compile(layer, backend="eager", fullgraph=True)
     close(in_chunks(compiled, x, None), layer(x))
+
+
+def is_in_a_step():
+    try:
+        ml.MaskedMeanPool()(torch.ones(1, 2, 1))
+    except TypeError:
+        return True
+    return False
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
+@pytest.mark.parametrize("kinds", ["sss", "sps", "psp", "spp"])
+@pytest.mark.parametrize("error", [None, ValueError])
+def test_blocks_may_end_in_any_order(order, kinds, error):
+    blocks = {
+        i: ml.KVCache().step() if k == "s" else ml.KVCache.paused() for i, k in enumerate(kinds)
+    }
+    for block in blocks.values():
+        block.__enter__()
+    for i in order:
+        blocks.pop(i).__exit__(error, None, None)
+        assert is_in_a_step() == (len(blocks) > 0 and kinds[max(blocks)] == "s")
+
+
+def test_each_asyncio_task_is_in_its_own_step_and_no_longer():
+    async def stream(pauses):
+        cache, chunks = ml.KVCache(), []
+        for chunk in x.split(2, 1):
+            with cache.step():
+                await asyncio.sleep(0)
+                with ml.KVCache.paused() if pauses else cache.step():
+                    await asyncio.sleep(0)
+                    assert is_in_a_step() != pauses
+                chunks.append(layer(chunk, cache=cache))
+        return torch.cat(chunks, 1)
+
+    async def bystander():
+        await asyncio.sleep(0)
+        return layer(x)
+
+    async def serve():
+        return await asyncio.gather(stream(False), stream(True), bystander())
+
+    layer, x = ml.DecoderBlock(8, 2), torch.randn(1, 6, 8)
+    close(asyncio.run(serve()), [layer(x)] * 3)
+    assert not is_in_a_step()
+
+
+def test_a_step_may_end_in_another_thread():
+    def chunks():
+        with ml.KVCache().step():
+            yield
+
+    next(steps := chunks())
+    assert is_in_a_step()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(list, steps).result()
+    assert not is_in_a_step()
