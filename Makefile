@@ -4,7 +4,7 @@ DEVICE ?= cpu
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q
 
-.PHONY: help demo test test-hub test-package lint docs bench audit
+.PHONY: help demo test test-quick test-hub test-package lint docs bench audit
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "  make %-14s %s\n", $$1, $$2 }'
@@ -16,6 +16,9 @@ demo: $(VENV)/.demo ## Train an encoder, a GPT and a custom layer on toy tasks
 
 test: $(VENV)/.dev ## Run the tests, the doctests, the docs' code and the examples, offline
 	$(PYTEST) -n auto --maxprocesses 4 --dist worksteal
+
+test-quick: $(VENV)/.dev ## Run the tests of eager mode on their main path, in about a minute
+	$(PYTEST) -n auto --maxprocesses 4 --dist worksteal --quick
 
 test-hub: $(VENV)/.dev ## Compare with published models (downloads about 3 GB)
 	$(PYTEST) -m hub

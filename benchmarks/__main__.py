@@ -10,7 +10,17 @@ from functools import partial
 import torch
 from torch import nn
 
-from benchmarks import encoder, language, layers, machine, memory, pretrained, skipping
+from benchmarks import (
+    encoder,
+    graphs,
+    host,
+    language,
+    layers,
+    machine,
+    memory,
+    pretrained,
+    skipping,
+)
 
 BENCHMARKS = {
     "training": encoder.training,
@@ -36,12 +46,14 @@ BENCHMARKS = {
     "gru": partial(layers.rnns, nn.GRU),
 }
 CPU_ONLY = {
+    "host": host.main,
+    "onnx": graphs.onnx,
     "minilm": pretrained.embedding,
     "memory": memory.main,
     "level": memory.level,
     "chart": encoder.chart,
 }
-GPU_ONLY = {"large": encoder.large, "large-skipping": skipping.large}
+GPU_ONLY = {"large": encoder.large, "large-skipping": skipping.large, "graphs": graphs.cuda_graphs}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", help=", ".join(BENCHMARKS | CPU_ONLY | GPU_ONLY))

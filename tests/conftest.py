@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -75,6 +77,11 @@ def pytest_addoption(parser):
         action="store_true",
         help="run only the tests that take a device, on the simulated one of tests/accelerator",
     )
+    parser.addoption(
+        "--quick",
+        action="store_true",
+        help="leave out compilers, other processes and the examples, and take only the first path",
+    )
 
 
 def pytest_configure(config):
@@ -91,6 +98,17 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", devices, indirect=True)
 
 
+SLOW = re.compile(
+    "toolchain/|released/|convert/|accelerator/|test_examples|test_docs|test_interrupts"
+    "|test_random_stacks|test_stock_models|test_ranks|compil|export|onnx"
+)
+
+
+def is_quick(item):
+    options = item.callspec.params if hasattr(item, "callspec") else {}
+    return options.get("path", PATHS[0]) == PATHS[0] and not SLOW.search(item.nodeid)
+
+
 def pytest_collection_modifyitems(config, items):
     """The simulated device has a process to itself, which accelerator/test_suite.py starts."""
 
@@ -98,7 +116,7 @@ def pytest_collection_modifyitems(config, items):
         fixtures = getattr(item, "fixturenames", ())
         if config.getoption("accelerator"):
             return "accelerator" in fixtures or "device" in fixtures
-        return "accelerator" not in fixtures
+        return "accelerator" not in fixtures and (not config.getoption("quick") or is_quick(item))
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
     items[:] = filter(belongs, items)

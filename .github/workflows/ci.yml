@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 4 * * 1"  # Each Monday, so that a new release of torch or transformers is tried.
 
 permissions:
   contents: read
@@ -11,7 +13,7 @@ permissions:
 jobs:
   check:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -21,14 +23,32 @@ jobs:
       - run: make docs
       - run: make test
 
-  oldest-torch:
+  oldest:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
       # Only the benchmarks use x-transformers, which needs a newer torch.
-      - run: sed -i 's/^torch==.*/torch==2.6.0/; /^x-transformers/d' requirements-dev.txt
+      - run: >
+          sed -i 's/^torch==.*/torch==2.6.0/; s/^transformers==.*/transformers==5.4.0/;
+          /^x-transformers/d' requirements-dev.txt
       - run: make test
+
+  newest:
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      # The libraries that build on torch and transformers must be free to follow them.
+      - run: >
+          sed -i -E 's/^(torch|transformers|accelerate|peft|sentence-transformers|onnxscript)==.*/\1/'
+          requirements-dev.txt
+      - run: make test
+      - run: make audit
+        if: ${{ !cancelled() }}

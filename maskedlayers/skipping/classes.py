@@ -53,7 +53,7 @@ def _with_role(kind: Any, role: Role) -> type[nn.Module]:
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # A tool may patch `kind.forward` later, or keep this method after the change is undone.
-        if not is_changed(self):
+        if not isinstance(self, changed):
             return kind.forward(self, *args, **kwargs)
         return role(kind.forward, names, self, *args, **kwargs)
 
@@ -68,7 +68,8 @@ def _with_role(kind: Any, role: Role) -> type[nn.Module]:
         body |= _members_of_a_layer(kind)
     elif role is not roles.as_head:
         body |= _members_of_a_model(kind)
-    return type(kind.__name__, (kind,), body)
+    changed = type(kind.__name__, (kind,), body)
+    return changed
 
 
 def _members_of_a_layer(kind: Any) -> dict[str, Any]:

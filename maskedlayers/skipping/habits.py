@@ -111,24 +111,23 @@ def has_tensor(value: Any) -> bool:
     return any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(value, is_cache))
 
 
-def labels_of(given: Arguments) -> list[Tensor]:
+def scored_slots(given: Arguments) -> list[Tensor]:
+    """For each tensor of labels, True where the loss reads it."""
     labels = given.get("labels"), given.get("shift_labels")
-    return [each for each in labels if isinstance(each, Tensor)]
+    return [each != UNSCORED for each in labels if isinstance(each, Tensor)]
 
 
-def classified_ids(model: Any, given: Arguments) -> tuple[Tensor, int] | None:
-    """The ids and the pad id, if `model` is a decoder's classifier and finds its token by them."""
+def classified_slots(model: Any, given: Arguments) -> list[Tensor]:
+    """A decoder's classifier reads each row's last id that is no pad id, whatever the mask says."""
     if "score" not in model._modules or not isinstance(ids := given.get("input_ids"), Tensor):
-        return None
+        return []
     pad = getattr(model.config.get_text_config(), "pad_token_id", None)
-    return None if pad is None else (ids, pad)
-
-
-def last_tokens(ids: Tensor, pad: int) -> Tensor:
-    """True at each row's last id that is not `pad`, whatever the mask says of it."""
+    if pad is None:
+        return []
     is_token = ids != pad
     tokens_from_here = is_token.flip(-1).cumsum(-1).flip(-1)
-    return is_token & (tokens_from_here == 1)
+    is_last_token = is_token & (tokens_from_here == 1)
+    return [is_last_token]
 
 
 def obstacle_in_call(model: Any, given: Arguments) -> Obstacle | None:
@@ -138,14 +137,21 @@ def obstacle_in_call(model: Any, given: Arguments) -> Obstacle | None:
         if getattr(model.config, name, False) if asked is None else asked:
             return Obstacle(name, f"{name} is on, and gives something for every slot", fix)
     keep = given.get("logits_to_keep")
-    if isinstance(keep, Tensor) or (keep and labels_of(given)):
+    if isinstance(keep, Tensor) or (keep and scored_slots(given)):
         cause = "logits_to_keep is a tensor or comes with labels, so any slot may be scored"
         return Obstacle("logits_to_keep", cause, "Leave it out.")
+    return None
+
+
+def obstacle_in_cache(given: Arguments) -> Obstacle | None:
+    """Ask before the call, which fills the cache."""
     for name, cache in given.items():
-        if is_cache(cache) and type(cache) is not library().DynamicCache:
+        if not is_cache(cache):
+            continue
+        if type(cache) is not library().DynamicCache:
             cause = f"{name} is a {type(cache).__name__}"
             return Obstacle("cache", cause, "Only a DynamicCache can be filled from packed tokens.")
-        if is_cache(cache) and cache.get_seq_length():
+        if cache.get_seq_length():
             return Obstacle("past", f"{name} already holds a past, as it does in prefix tuning")
     return None
 
@@ -160,7 +166,9 @@ _NEED_EVERY_SLOT = {
 def obstacle_in_attention(model: Any) -> Obstacle | None:
     if (attention := model.config._attn_implementation) == "sdpa":
         return None
-    fix = "Call model.set_attn_implementation('sdpa')." if model._supports_sdpa else ""
+    if not model._supports_sdpa:
+        return Obstacle("attention", "transformers has no 'sdpa' attention for it")
+    fix = "Call model.set_attn_implementation('sdpa')."
     return Obstacle("attention", f"its attention is {attention!r}, not 'sdpa'", fix)
 
 

@@ -24,15 +24,15 @@ class Packing:
     whose logits predict it.
     """
 
-    def __init__(self, mask: Tensor, scored: list[Tensor], classified: Tensor | None) -> None:
-        def fitted(marks: Tensor | None) -> Tensor:
+    def __init__(self, mask: Tensor, scored: list[Tensor], classified: list[Tensor]) -> None:
+        def like_the_mask(every: list[Tensor]) -> list[Tensor]:
             # Labels for whole sequences mark no slot. If they happen to fit, a few more are kept.
-            if marks is None or marks.numel() != mask.numel():
-                return torch.zeros_like(mask, dtype=torch.bool)
-            return marks.to(mask.device).reshape(mask.shape)
+            fitting = (marks for marks in every if marks.numel() == mask.numel())
+            return [marks.to(mask.device).reshape(mask.shape) for marks in fitting]
 
-        marks = torch.stack([mask != 0, fitted(classified), *map(fitted, scored)]).cpu()
-        real, is_scored = marks[0], marks[2:].any(0)
+        scored, classified = like_the_mask(scored), like_the_mask(classified)
+        marks = torch.stack([mask != 0, *scored, *classified]).cpu()
+        real, is_scored = marks[0], marks[1 : 1 + len(scored)].any(0)
         self.scores_all_padding = not real.all() and bool((real | is_scored).all())
         kept = marks.any(0)
         kept = kept | kept.roll(-1, 1)

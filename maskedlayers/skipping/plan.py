@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from maskedlayers.core.runtime.modes import can_wait_for
 from maskedlayers.skipping import habits, trust
 from maskedlayers.skipping.habits import Arguments, Obstacle
 from maskedlayers.skipping.packing import Packing
@@ -25,14 +26,17 @@ _warned: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
 
 class Request(NamedTuple):
-    """What a model was asked for, together with the models around it."""
+    """What a model was asked for. It is looked into only if the batch is large enough to pack."""
 
-    model: nn.Module
-    """The outermost one."""
+    calls: list[tuple[nn.Module, Arguments]]
+    """Those of the models around it, from the outermost in, and then its own."""
     mask: Tensor | None
-    labels: list[Tensor]
-    classified: tuple[Tensor, int] | None
-    obstacle: Obstacle | None
+    """None unless it is (batch, time)."""
+    obstacle_in_cache: Obstacle | None
+
+    @property
+    def model(self) -> nn.Module:
+        return self.calls[0][0]
 
 
 @dataclass
@@ -43,6 +47,8 @@ class Trial:
     warns: bool = False
     plans: list["Plan"] = field(default_factory=list)
     warned: set[str] = field(default_factory=set)
+    dtypes: set[torch.dtype] = field(default_factory=set)
+    """Those of the autocasts under which its layers ran."""
 
 
 def is_worth_packing(x: Tensor) -> bool:
@@ -68,20 +74,20 @@ class Plan:
 
     def __init__(self, stack: Any, request: Request) -> None:
         self.stack, self.request, self.trial = stack, request, stack._padding_trial
-        self.is_declined = False
-        """Whether all layers run as before, for a reason that needs no warning."""
         self.shape: tuple[int, ...] | None = None
         """(batch, time), from the first layer's input."""
-        self.autocast: torch.dtype | None = None
+        self.is_declined = False
+        """Whether all layers run as before, for a reason that needs no warning."""
         self.packed: list[nn.Module] = []
         self.obstacles: list[Obstacle] = []
 
     @cached_property
     def packing(self) -> Packing:
-        _, mask, labels, classified, _ = self.request
+        calls, mask, _ = self.request
         assert mask is not None
-        marks = [each != habits.UNSCORED for each in labels]
-        return Packing(mask, marks, None if classified is None else habits.last_tokens(*classified))
+        scored = [marks for _, given in calls for marks in habits.scored_slots(given)]
+        classified = [marks for call in calls for marks in habits.classified_slots(*call)]
+        return Packing(mask, scored, classified)
 
     @cached_property
     def has_padding(self) -> bool:
@@ -92,16 +98,18 @@ class Plan:
 
     def packs(self, layer: Any, names: tuple[str, ...], given: Arguments) -> bool:
         """Whether `layer` is to run on the packed row. `names` are its parameters."""
+        x, mask = given.get(names[0]), self.request.mask
+        if not isinstance(x, Tensor):
+            return False
         if self.shape is None:
-            self._begin(given.get(names[0]))
-        mask = self.request.mask
+            self._begin(x)
         # transformers gives a layer no mask if nothing is padded.
         if self.is_declined or mask is None or given.get(habits.MASK) is None:
             return False
-        if layer._checked_parts is None or given[names[0]].device != mask.device:
+        if layer._checked_parts is None or x.device != mask.device or not can_wait_for(mask):
             return False
         obstacle = (
-            self.request.obstacle
+            self._obstacle_in_request
             or habits.obstacle_in_arguments(layer, names, given, mask.shape)
             or self._obstacles_in_parts.get(layer)
             or self._obstacle_in_labels()
@@ -110,17 +118,18 @@ class Plan:
             self._warn(obstacle)
         return obstacle is None and self.packing.layout.index is not None
 
-    def _begin(self, x: Any) -> None:
-        if not isinstance(x, Tensor):
-            self.is_declined = True
-            return
+    def _begin(self, x: Tensor) -> None:
+        """The first layer's input decides for all."""
         self.shape = x.shape[:2]
-        if self.trial is None:
-            self.is_declined = not is_worth_packing(x)
-            return
-        self.is_declined = not self.trial.packs
-        if torch.is_autocast_enabled(x.device.type):
-            self.autocast = torch.get_autocast_dtype(x.device.type)
+        self.is_declined = not (is_worth_packing(x) if self.trial is None else self.trial.packs)
+        if self.trial is not None and torch.is_autocast_enabled(x.device.type):
+            self.trial.dtypes.add(torch.get_autocast_dtype(x.device.type))
+
+    @cached_property
+    def _obstacle_in_request(self) -> Obstacle | None:
+        in_calls = (habits.obstacle_in_call(*call) for call in self.request.calls)
+        found = habits.obstacle_in_attention(self.stack), *in_calls, self.request.obstacle_in_cache
+        return next(filter(None, found), None)
 
     @cached_property
     def _obstacles_in_parts(self) -> dict[nn.Module, Obstacle | None]:

@@ -5,8 +5,7 @@ them a `Plan`. Each *layer* then runs on one row of tokens, and so does the voca
 Whatever cannot be made cheaper runs as before.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 
 from maskedlayers.core.faster import faster_forms, has_faster_product
 from maskedlayers.core.runtime.internals import pytree
-from maskedlayers.core.runtime.modes import can_wait_for, is_eager, is_in_backward
+from maskedlayers.core.runtime.modes import is_eager, is_in_backward
 from maskedlayers.skipping import habits
 from maskedlayers.skipping.habits import Arguments
 from maskedlayers.skipping.packing import PackedCache, PackedKeys, PackedMask, Packing
@@ -43,24 +42,24 @@ _call: ContextVar[_Call | None] = ContextVar("call", default=None)
 def as_model(forward: Callable, names: Names, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not is_eager():
         return forward(module, *args, **kwargs)
-    with _serving(module, _by_name(names, args, kwargs)):
-        return forward(module, *args, **kwargs)
+    call = _begin(module, _by_name(names, args, kwargs))
+    return _during(call, forward, module, args, kwargs)
 
 
 def as_stack(forward: Callable, names: Names, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not is_eager():
         return forward(module, *args, **kwargs)
-    with _serving(module, _by_name(names, args, kwargs)) as (request, plans):
-        obstacle = habits.obstacle_in_attention(module) or request.obstacle
-        plans.append(plan := Plan(module, request._replace(obstacle=obstacle)))
-        if plan.trial is not None:
-            plan.trial.plans.append(plan)
-        return forward(module, *args, **kwargs, **{_PLAN: plan})
+    call = _begin(module, _by_name(names, args, kwargs))
+    kwargs[_PLAN] = plan = Plan(module, call.request)
+    call.plans.append(plan)
+    if plan.trial is not None:
+        plan.trial.plans.append(plan)
+    return _during(call, forward, module, args, kwargs)
 
 
 def as_layer(forward: Callable, names: Names, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     plan = kwargs.pop(_PLAN, None)
-    if plan is None or not is_eager() or plan.is_declined:
+    if plan is None or plan.is_declined or not is_eager():
         return forward(module, *args, **kwargs)
     given = _by_name(names, args, kwargs)
     if not plan.packs(module, names, given):
@@ -104,36 +103,29 @@ def _by_name(names: Names, args: tuple, kwargs: Arguments) -> Arguments:
     return dict(zip(names, args, strict=False)) | kwargs
 
 
-@contextmanager
-def _serving(model: nn.Module, given: Arguments) -> Iterator[_Call]:
+def _begin(model: nn.Module, given: Arguments) -> _Call:
+    """A call of `model`, which is part of the call under way if that is of a model around it."""
     outer = _call.get()
     # A hook may run another model, or this one again, which has nothing to do with that call.
-    if outer is not None and not _is_inside(model, outer.request.model):
-        outer = None
-    call = _Call(_read_request(model, given, outer), [] if outer is None else outer.plans)
-    token = _call.set(call)
-    try:
-        yield call
-    finally:
-        _call.reset(token)
+    if outer is None or not _is_inside(model, outer.request.model):
+        outer = _Call(Request([], None, None), [])
+    mask = given.get(habits.MASK)
+    if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):
+        mask = outer.request.mask  # A multimodal model builds its text model's 4-D masks itself.
+    calls = [*outer.request.calls, (model, given)]
+    return _Call(Request(calls, mask, habits.obstacle_in_cache(given)), outer.plans)
 
 
 def _is_inside(part: nn.Module, model: nn.Module) -> bool:
     return part is not model and any(part is each for each in model.modules())
 
 
-def _read_request(model: nn.Module, given: Arguments, call: _Call | None) -> Request:
-    outer = Request(model, None, [], None, None) if call is None else call.request
-    mask = given.get(habits.MASK)
-    if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):
-        mask = outer.mask  # A multimodal model builds its text model's 4-D masks itself.
-    return Request(
-        outer.model,
-        mask if mask is not None and can_wait_for(mask) else None,
-        outer.labels + habits.labels_of(given),
-        outer.classified or habits.classified_ids(model, given),
-        outer.obstacle or habits.obstacle_in_call(model, given),
-    )
+def _during(call: _Call, forward: Callable, model: nn.Module, args: tuple, kwargs: dict) -> Any:
+    token = _call.set(call)
+    try:
+        return forward(model, *args, **kwargs)
+    finally:
+        _call.reset(token)
 
 
 def _packing_behind(x: Tensor) -> Packing | None:

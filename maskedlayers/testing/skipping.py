@@ -63,7 +63,7 @@ def check_skipping(model: nn.Module, call: Callable[[], Any]) -> float:
             found = _run(model, call, changed, snapshot)
         except PaddingWasRead as error:
             raise LeakError(str(error)) from error
-    dtypes = {each.dtype for each in model.parameters()} | {p.autocast for p in changed.plans}
+    dtypes = {each.dtype for each in model.parameters()} | changed.dtypes
     _compare(found, expected, dtypes)
     return _share_computed(changed.plans)
 

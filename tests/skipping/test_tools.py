@@ -367,7 +367,10 @@ def t5():
 
 
 REFUSED = {
-    "mpnet": (lambda: plain("mpnet", "base"), "not 'sdpa'. MPNet.*from_transformers"),
+    "mpnet": (
+        lambda: plain("mpnet", "base"),
+        "no 'sdpa' attention for it. MPNet.*from_transformers",
+    ),
     "t5": (t5, "T5Stack.*from_transformers"),
     "llama 4": (lambda: plain("llama4_text", "language"), "fail on a packed row"),
     "answers": (for_answers, "softmax over all slots.*masked_log_softmax"),

@@ -45,11 +45,18 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, grid: Grid) -> Te
 
     mask, is_causal, sees = scoring.sight(grid, q, k)
     if mask is not None and is_exported():
-        # ONNX Runtime does not broadcast over the queries, and export would fix a batch of one.
-        mask = mask.expand(q.shape[0], -1, q.shape[1], -1)
+        mask = _exported(mask, q)
     options = Options(scoring.dropout, is_causal, scoring.scale, scoring.generator)
     out = sdpa(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, options)
     return (out if sees is None else torch.where(sees, out, 0)).transpose(1, 2)
+
+
+def _exported(mask: Tensor, q: Tensor) -> Tensor:
+    """The form of `mask` that suits ONNX."""
+    if mask.dtype == torch.bool:  # For a bool mask, ONNX would search all the weights for NaN.
+        mask = torch.where(mask, q.new_zeros(()), -torch.inf)
+    # ONNX Runtime does not broadcast over the queries, and export would fix a batch of one.
+    return mask.expand(q.shape[0], -1, q.shape[1], -1)
 
 
 def _zeros_in_the_graph(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
