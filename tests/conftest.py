@@ -80,7 +80,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--quick",
         action="store_true",
-        help="leave out compilers, other processes and the examples, and take only the first path",
+        help="leave out the slow tests, and run the others only on the first path",
     )
 
 
@@ -98,9 +98,10 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", devices, indirect=True)
 
 
+# What `--quick` leaves out, as parts of a test's id.
 SLOW = re.compile(
-    "toolchain/|released/|convert/|accelerator/|test_examples|test_docs|test_interrupts"
-    "|test_random_stacks|test_stock_models|test_ranks|compil|export|onnx"
+    "tests/(toolchain|released|convert|accelerator|testing)/|compil|export|onnx"
+    "|test_(examples|docs|interrupts|random_stacks|ranks)|leak_checks|few_numbers_of_tokens"
 )
 
 

@@ -17,6 +17,7 @@ from maskedlayers.core.checks import check_values
 from maskedlayers.core.faster import is_idle
 from maskedlayers.core.runtime.hooks import is_hooked
 from maskedlayers.core.runtime.internals import (
+    are_calls_plain,
     inside_compile,
     is_compiled_in_place,
     with_more_graphs,
@@ -38,7 +39,9 @@ class Call:
     ) -> None:
         self.owner, self.cache, self.given = owner, cache, as_layout(mask, x)
         self.layout = self.given.packed()
-        self.in_step = cache is None or cache.ledger.step is not None
+        # A GPU waits for the host, so we spare our layers a call that would find nothing to do.
+        needs_a_step = cache is not None and cache.ledger.step is None
+        self.may_skip_calls = is_eager() and are_calls_plain() and not needs_a_step
         self.inputs = self._checked(inputs, owner._running_parts()) if inputs else inputs
 
     def pack(self, x: Tensor) -> Tensor:
@@ -96,9 +99,8 @@ class Call:
     ) -> tuple[Tensor, Layout | None]:
         """`part` is `layer`, or a wrapper around it."""
         keywords = self._keywords_for(layer, layout)
-        if part is layer and self.in_step and layer._is_bare():
-            # Our own `__call__` would find nothing to do, and the host's time limits a GPU.
-            given, out = layout, nn.Module.__call__(layer, x, layout, **keywords)
+        if self.may_skip_calls and part is layer and layer._is_bare():
+            given, out = layout, layer.forward(x, layout, **keywords)
         else:
             given = _layout_to_show(part, layer, layout)
             out = _call_part(part, layer, x, layout, given, keywords)

@@ -55,7 +55,8 @@ _FIXES_BY_TYPE: dict[tuple[str, Any], str] = {
     ("padding", nn.AvgPool1d): "its window reaches into the padding. Use MaskedAvgPool1d.",
     ("padding", _BATCH_NORMS): "its statistics count the padding. Use MaskedBatchNorm.",
     ("padding", _GROUP_NORMS): "its statistics count the padding. Use MaskedGroupNorm; for an "
-    "instance norm, with a group for each channel.",
+    "instance norm, with a group for each channel. In a model with the channels first, such as "
+    "wav2vec2, wrap the whole model in Sequencewise instead.",
     ("padding", nn.RNNBase): "its state runs through the padding. Wrap it in MaskedRNN, which "
     "takes (batch, time, dim) and the mask, and take the last state from forward_with_state.",
     ("padding", _ATTENTION): "pass `mask == 0` as the key padding mask, since torch's is True at "

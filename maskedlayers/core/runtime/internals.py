@@ -22,6 +22,9 @@ COMPILER = "torch._dynamo"
 # The batch norms, lazy and synchronised ones included, have no public base class.
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
+# The two steps of a module's call, from before anybody could patch them.
+_TORCHS_CALL = nn.Module.__call__, nn.Module._call_impl
+
 # Every layer asks this, and `torch.jit.is_tracing` is slow.
 is_jit_tracing = torch._C._is_tracing
 
@@ -56,6 +59,18 @@ def hooks_of(module: nn.Module) -> list[Callable]:
         return []  # As nearly always, and each call of a stack asks this of every part.
     every = before, after, module._backward_pre_hooks, module._backward_hooks
     return [hook for hooks in every for hook in hooks.values()]
+
+
+def are_calls_plain() -> bool:
+    """Whether calling a module without hooks only runs its `forward`, and nobody would notice."""
+    everyones = nn.modules.module
+    return (nn.Module.__call__, nn.Module._call_impl) == _TORCHS_CALL and not (
+        everyones._global_forward_pre_hooks
+        or everyones._global_forward_hooks
+        or everyones._global_backward_pre_hooks
+        or everyones._global_backward_hooks
+        or torch.autograd.profiler._is_profiler_enabled
+    )
 
 
 def is_compiled_in_place(module: nn.Module) -> bool:
