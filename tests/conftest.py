@@ -102,6 +102,7 @@ def pytest_generate_tests(metafunc):
 SLOW = re.compile(
     "tests/(toolchain|released|convert|accelerator|testing)/|compil|export|onnx"
     "|test_(examples|docs|interrupts|random_stacks|ranks)|leak_checks|few_numbers_of_tokens"
+    "|skipping/test_(results|tools|alarm)|test_cost|test_streaming|test_flash"
 )
 
 

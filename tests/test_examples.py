@@ -162,6 +162,16 @@ def test_packed_fine_tuning_has_the_loss_of_each_pair_alone(run, tmp_path):
     assert after < before
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_fine_tuning_with_skip_padding_checks_itself_and_trains(run, tmp_path):
+    local_model(tmp_path, "bert", transformers.AutoModel, max_length=512)
+    transformers.AutoTokenizer.from_pretrained(tmp_path, pad_token="<end>").save_pretrained(
+        tmp_path
+    )
+    out = run("finetune_skipping", "--model", tmp_path, "--steps", 2)
+    assert 0 < percentages(out)[0] < 50 and "Held-out accuracy" in out
+
+
 def test_the_encoder_decoder_learns_its_toy_task(run):
     assert percentages(run("train_seq2seq"))[0] >= 99
 
@@ -205,6 +215,7 @@ def test_chat_prints_whole_characters_and_reads_no_turn_twice(run, tmp_path, mon
     [
         ("complete", r"Tyger Tyger,.+"),
         ("finetune_packed", r"after: packed loss 0\."),
+        ("finetune_skipping", r"Held-out accuracy: (9\d|100)%"),
         ("chat", r"bot> .*Paris"),
     ],
 )

@@ -35,9 +35,9 @@ class Alarm:
     def _note(self, gradient: Tensor | None) -> None:
         if gradient is None or not is_eager() or is_batched(gradient):
             return
-        # This is faster than gathering the skipped slots. NaN and inf prove nothing.
-        largest = torch.maximum(gradient.detach().amax(1), -gradient.detach().amin(1))
-        was_read = (largest > 0) & (largest < torch.inf)
+        # One pass over all slots is faster than gathering some. NaN and inf prove nothing.
+        sizes = torch.linalg.vector_norm(gradient.detach(), dim=1)
+        was_read = (sizes > 0) & (sizes < torch.inf)
         self._flags.append(was_read & ~self._kept)
         after_backward(self._raise_if_read)
 
