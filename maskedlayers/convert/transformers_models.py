@@ -69,8 +69,8 @@ def to_transformers(model: nn.Module, source: Source) -> Source:
     >>> from transformers import GPT2Config, GPT2LMHeadModel
     >>> source = GPT2LMHeadModel(GPT2Config(n_embd=8, n_head=2, n_layer=1))
     >>> model = from_transformers(source)
-    >>> _ = nn.init.ones_(model.embedding.weight)
-    >>> to_transformers(model, source).lm_head.weight.mean().item()
+    >>> _ = nn.init.ones_(model.embedding.weight[0])
+    >>> to_transformers(model, source).lm_head.weight[0].mean().item()
     1.0
     """
     if not isinstance(model, nn.Module) or type(model).__name__ in _ARCHITECTURES:
