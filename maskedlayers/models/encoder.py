@@ -17,6 +17,8 @@ from maskedlayers import (
 class SequenceEncoder(MaskedPool):
     """Token ids, (batch, time), to vectors, (batch, dim). `pool` defaults to the mean.
 
+    It is a `MaskedPool` itself, because its output has no time axis.
+
     >>> from maskedlayers import pad_batch
     >>> encoder = SequenceEncoder(100, 16, num_heads=2, num_layers=2)
     >>> tokens, mask = pad_batch([[1, 2, 3], [4]])
@@ -62,7 +64,7 @@ class SequenceEncoder(MaskedPool):
 
 
 def _encoded_layout(model: SequenceEncoder, layout: Layout) -> Layout:
-    """Where the layers leave the tokens. A strided convolution, for example, moves them."""
+    """Where the layers leave the tokens. That is `layout` itself, unless one of them moves some."""
     after = model.layers.output_mask(layout) if hasattr(model.layers, "output_mask") else layout
     has_own_encode = type(model).encode is not SequenceEncoder.encode or "encode" in model.__dict__
     if has_own_encode and after is not layout:

@@ -1,4 +1,4 @@
-"""A GPT: a causal transformer that gives each token the logits of the next."""
+"""A GPT: a causal transformer that returns, at each token, the logits for the next token."""
 
 from torch import Tensor, nn
 
@@ -80,7 +80,7 @@ class GPT(MaskedLayer):
         if target_mask is not None:
             return next_token_loss(x, tokens, layout, target_mask=target_mask, head=head)
         if last_only:
-            last = masked_last(x, layout)[:, None]
+            last = masked_last(x, layout)[:, None]  # A batch of single tokens, with no padding
             return head(last, as_layout(None, last))[:, 0]
         return head(x, layout)
 
@@ -97,7 +97,7 @@ def _check_call(
         raise ValueError("target_mask scores whole sequences: leave out cache and last_only")
     if hasattr(model.layers, "output_mask") and model.layers.output_mask(layout) is not layout:
         raise ValueError(
-            "a GPT gives each token its logits, but one of its layers moves the tokens. If some "
+            "a GPT needs each token to stay in its slot, but one of its layers moves them. If some "
             "layers shorten the sequence and later ones restore its length, put them all in a "
             "Residual. Otherwise override forward."
         )

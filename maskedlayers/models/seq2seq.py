@@ -91,7 +91,7 @@ class Seq2Seq(MaskedLayer):
         x = self.embedding(tokens, layout)
         x = self.decoder(x, layout, context=source, context_mask=context_mask, cache=cache)
         if last_only:
-            last = masked_last(x, layout)[:, None]
+            last = masked_last(x, layout)[:, None]  # A batch of single tokens, with no padding
             return self.embedding.logits(last, as_layout(None, last))[:, 0]
         return self.embedding.logits(x, layout)
 
