@@ -20,14 +20,14 @@ class PaddingWasRead(RuntimeError):
 
 
 class Alarm:
-    """Raises at the end of a backward pass that reaches a slot which is not `kept`, (slots,)."""
+    """Raises at the end of a backward pass that reaches a slot which is not `kept`."""
 
     def __init__(self, kept: Tensor) -> None:
         self._kept = kept
         self._flags: list[Tensor] = []
 
     def watch(self, slots: Tensor) -> Tensor:
-        """`slots` is (slots, dim). It must be no view, as an edit in place would drop the hook."""
+        """`slots` is (batch, time, dim). On a view, an edit in place would drop the hook."""
         if slots.requires_grad:
             slots.register_hook(self._note)
         return slots
@@ -36,7 +36,7 @@ class Alarm:
         if gradient is None or not is_eager() or is_batched(gradient):
             return
         # One pass over all slots is faster than gathering some. NaN and inf prove nothing.
-        sizes = torch.linalg.vector_norm(gradient.detach(), dim=1)
+        sizes = torch.linalg.vector_norm(gradient.detach(), dim=2)
         was_read = (sizes > 0) & (sizes < torch.inf)
         self._flags.append(was_read & ~self._kept)
         after_backward(self._raise_if_read)

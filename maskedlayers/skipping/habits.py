@@ -34,6 +34,8 @@ class Obstacle(NamedTuple):
     fix: str = ""
     part: nn.Module | None = None
     """The subject of the `cause`, if that has none."""
+    is_quiet: bool = False
+    """Whether it is to be expected, and so needs no warning."""
 
     def in_words(self, model: nn.Module) -> str:
         paths = (name for name, each in model.named_modules() if each is self.part)
@@ -41,8 +43,7 @@ class Obstacle(NamedTuple):
         return f"{subject}{self.cause}. {self.fix}".strip()
 
 
-OTHER_SHAPE = Obstacle("shape", "its layers' input is not (batch, time, dim) as in the mask")
-"""No user can change this one. Gemma 4 gives its last layers only the tokens that need logits."""
+OWN_MASK = Obstacle("4-D mask", f"it is given a 4-D {MASK}", "Pass the (batch, time) one.")
 
 
 def library() -> Any:
@@ -111,8 +112,10 @@ def has_tensor(value: Any) -> bool:
     return any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(value, is_cache))
 
 
-def scored_slots(given: Arguments) -> list[Tensor]:
+def scored_slots(model: nn.Module, given: Arguments) -> list[Tensor]:
     """For each tensor of labels, True where the loss reads it."""
+    if "ForSequenceClassification" in type(model).__name__:  # Its labels are for whole sequences.
+        return []
     labels = given.get("labels"), given.get("shift_labels")
     return [each != UNSCORED for each in labels if isinstance(each, Tensor)]
 
@@ -130,6 +133,12 @@ def classified_slots(model: Any, given: Arguments) -> list[Tensor]:
     return [is_last_token]
 
 
+def hides_a_token(pairs: Tensor) -> bool:
+    """Whether a 4-D mask keeps a token from attending to itself, which makes it padding."""
+    own = pairs.diagonal(dim1=2, dim2=3)
+    return not (own if own.dtype == torch.bool else own == 0).all()
+
+
 def obstacle_in_call(model: Any, given: Arguments) -> Obstacle | None:
     """What a model was asked for that takes every slot."""
     for name, fix in _NEED_EVERY_SLOT.items():
@@ -137,7 +146,7 @@ def obstacle_in_call(model: Any, given: Arguments) -> Obstacle | None:
         if getattr(model.config, name, False) if asked is None else asked:
             return Obstacle(name, f"{name} is on, and gives something for every slot", fix)
     keep = given.get("logits_to_keep")
-    if isinstance(keep, Tensor) or (keep and scored_slots(given)):
+    if isinstance(keep, Tensor) or (keep and scored_slots(model, given)):
         cause = "logits_to_keep is a tensor or comes with labels, so any slot may be scored"
         return Obstacle("logits_to_keep", cause, "Leave it out.")
     return None
@@ -178,7 +187,9 @@ def obstacle_in_arguments(
     """What keeps a layer's arguments from being packed. `shape` is that of the model's mask."""
     x, mask = given.get(names[0]), given.get(MASK)
     if not isinstance(x, Tensor) or x.ndim != 3 or x.shape[:2] != shape:
-        return OTHER_SHAPE
+        # Gemma 4 gives its last layers only the tokens that need logits.
+        cause = "its layers' input is not (batch, time, dim) as in the mask"
+        return Obstacle("shape", cause, is_quiet=True)
     is_pairwise = isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[3] == shape[1]
     if not is_pairwise or mask.dtype != torch.bool:  # type: ignore[union-attr]
         return Obstacle("mask", f"its layers are not given SDPA's usual {MASK}")

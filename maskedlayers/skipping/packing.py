@@ -1,6 +1,6 @@
 """The slots of a batch that a transformers layer computes, and its stand-ins for mask and cache."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,7 @@ from maskedlayers.core.attention.sdpa import Options, sdpa
 from maskedlayers.core.batch.layout import Layout
 from maskedlayers.core.batch.sequences import spread
 from maskedlayers.core.faster import recurring_tokens
+from maskedlayers.core.runtime.internals import reshaped
 from maskedlayers.skipping.alarm import Alarm
 
 _SDPA = F.scaled_dot_product_attention
@@ -26,7 +27,7 @@ class Packing:
 
     def __init__(self, mask: Tensor, scored: list[Tensor], classified: list[Tensor]) -> None:
         def like_the_mask(every: list[Tensor]) -> list[Tensor]:
-            # Labels for whole sequences mark no slot. If they happen to fit, a few more are kept.
+            # Other labels for whole sequences mark no slot. If they happen to fit, more are kept.
             fitting = (marks for marks in every if marks.numel() == mask.numel())
             return [marks.to(mask.device).reshape(mask.shape) for marks in fitting]
 
@@ -42,7 +43,7 @@ class Packing:
         kept |= (~kept).flatten().cumsum(0).view_as(kept) <= recurring_tokens(count) - count
 
         self.layout = Layout(kept).to(mask.device)
-        self._alarm = Alarm(self.layout.real.flatten())
+        self._alarm = Alarm(self.layout.real)
         self._cuts: dict[tuple[int, Buckets], tuple[Tensor, list]] = {}
 
     def fits(self, x: Tensor) -> bool:
@@ -59,12 +60,13 @@ class Packing:
     def scatter(self, row: Tensor, x: Tensor) -> Tensor:
         """Undo `gather`. The other slots keep `x`, as zeros would make `h / h.norm()` NaN."""
         slots = x.detach().to(row.dtype).flatten(0, 1).index_copy(0, self._index, row.squeeze(0))
-        return self._alarm.watch(slots).view(x.shape)
+        return self._alarm.watch(reshaped(slots, x.shape))
 
     def among_zeros(self, tokens: Tensor) -> Tensor:
         """(tokens, dim) to (batch, time, dim)."""
         batch, time = self.layout.shape
-        return self._alarm.watch(spread(tokens, self._index, batch * time)).view(batch, time, -1)
+        slots = spread(tokens, self._index, batch * time)
+        return self._alarm.watch(reshaped(slots, (batch, time, tokens.shape[1])))
 
     def padded_heads(self, row: Tensor) -> Tensor:
         """Keys or values, (1, heads, tokens, head_dim), to (batch, heads, time, head_dim)."""
@@ -99,6 +101,9 @@ class PackedMask:
 
     def __init__(self, packing: Packing, mask: Tensor) -> None:
         self.packing, self.mask = packing, mask
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"a layer reads the {name} of its mask, which only SDPA may use")
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

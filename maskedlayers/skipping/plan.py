@@ -78,6 +78,7 @@ class Plan:
         """(batch, time), from the first layer's input."""
         self.is_declined = False
         """Whether all layers run as before, for a reason that needs no warning."""
+        self._pairs: Tensor | None = None  # A layer's 4-D mask, if the model was given one.
         self.packed: list[nn.Module] = []
         self.obstacles: list[Obstacle] = []
 
@@ -85,28 +86,32 @@ class Plan:
     def packing(self) -> Packing:
         calls, mask, _ = self.request
         assert mask is not None
-        scored = [marks for _, given in calls for marks in habits.scored_slots(given)]
+        scored = [marks for call in calls for marks in habits.scored_slots(*call)]
         classified = [marks for call in calls for marks in habits.classified_slots(*call)]
         return Packing(mask, scored, classified)
 
     @cached_property
     def has_padding(self) -> bool:
         """Among the new tokens. A decoding step has only one, which is not worth a wait to read."""
-        if self.request.mask is None or self.shape is None or self.shape[1] == 1:
+        if self.shape is None or self.shape[1] == 1:
             return False
+        if self.request.mask is None:
+            return self._pairs is not None and habits.hides_a_token(self._pairs)
         return not self.request.mask[:, -self.shape[1] :].all()
 
     def packs(self, layer: Any, names: tuple[str, ...], given: Arguments) -> bool:
         """Whether `layer` is to run on the packed row. `names` are its parameters."""
-        x, mask = given.get(names[0]), self.request.mask
+        x, pairs, mask = given.get(names[0]), given.get(habits.MASK), self.request.mask
         if not isinstance(x, Tensor):
             return False
         if self.shape is None:
-            self._begin(x)
+            self._begin(x, pairs)
         # transformers gives a layer no mask if nothing is padded.
-        if self.is_declined or mask is None or given.get(habits.MASK) is None:
+        if self.is_declined or pairs is None or layer._checked_parts is None or not can_wait_for(x):
             return False
-        if layer._checked_parts is None or x.device != mask.device or not can_wait_for(mask):
+        if mask is None or mask.device != x.device:
+            if self._pairs is not None:  # `generate` makes such a mask for a static cache.
+                self._warn(self._obstacle_in_request or habits.OWN_MASK)
             return False
         obstacle = (
             self._obstacle_in_request
@@ -114,13 +119,16 @@ class Plan:
             or self._obstacles_in_parts.get(layer)
             or self._obstacle_in_labels()
         )
-        if obstacle is not None and obstacle is not habits.OTHER_SHAPE:
+        if obstacle is not None:
             self._warn(obstacle)
         return obstacle is None and self.packing.layout.index is not None
 
-    def _begin(self, x: Tensor) -> None:
+    def _begin(self, x: Tensor, pairs: Any) -> None:
         """The first layer's input decides for all."""
         self.shape = x.shape[:2]
+        _, given = self.request.calls[-1]
+        if self.request.mask is None and given.get(habits.MASK) is not None:
+            self._pairs = pairs if isinstance(pairs, Tensor) and pairs.ndim == 4 else None
         self.is_declined = not (is_worth_packing(x) if self.trial is None else self.trial.packs)
         if self.trial is not None and torch.is_autocast_enabled(x.device.type):
             self.trial.dtypes.add(torch.get_autocast_dtype(x.device.type))
@@ -150,7 +158,8 @@ class Plan:
         self.obstacles.append(obstacle)
         model, trial = self.request.model, self.trial
         warned = _warned.setdefault(model, set()) if trial is None else trial.warned
-        if obstacle.kind in warned or (trial and not trial.warns) or not self.has_padding:
+        is_quiet = obstacle.is_quiet or (trial is not None and not trial.warns)
+        if is_quiet or obstacle.kind in warned or not self.has_padding:
             return
         warned.add(obstacle.kind)
         message = f"skip_padding cannot skip all the padding of this {type(model).__name__}:"

@@ -8,6 +8,7 @@ from torch.nn.utils.prune import BasePruningMethod
 
 from maskedlayers.calling.parts import is_per_token
 from maskedlayers.core.runtime.hooks import home_of, is_altered, kind_of, watching_hooks
+from maskedlayers.core.runtime.internals import inside_compile, is_compiled_in_place
 from maskedlayers.skipping.habits import Obstacle
 
 FOREIGN = "foreign part"
@@ -41,10 +42,17 @@ def obstacles_in(layer: Any) -> Iterator[Obstacle]:
     """Those among the parts of a changed layer."""
     checked = list(layer._checked_parts)
     for part in _parts(layer):
+        if is_compiled_in_place(part) or inside_compile(part) is not None:
+            yield Obstacle("compiled", "is compiled", part=part, is_quiet=True)
+            continue
         if (code := _name_of(type(part).forward)) in checked:
             checked.remove(code)  # So a second attention, which was added later, is not trusted.
+        elif _quantizes_by_batch(part):
+            cause = "is quantized in a way that depends on all the slots, padding included"
+            yield Obstacle("quantized", cause, part=part)
         elif not _is_per_token(part):
-            yield _foreign(part)
+            fix = "It might read the padding of the layers before it, so those compute theirs too."
+            yield Obstacle(FOREIGN, "is not known to treat each token alone", fix, part)
         if hooks := watching_hooks(part):
             yield _hooked(part, hooks[0])
         elif is_altered(part) and not _has_ligers_forward(part):
@@ -61,7 +69,11 @@ def _parts(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _name_of(forward: Any) -> str:
-    return f"{home_of(forward)}.{getattr(forward, '__qualname__', '')}"
+    """Its full name. A patch does not get transformers' name by wrapping its function."""
+    home, writer = home_of(forward), getattr(forward, "__globals__", {}).get("__name__", "")
+    if home.startswith("transformers.") and not writer.startswith(("transformers.", "torch.")):
+        home = writer
+    return f"{home}.{getattr(forward, '__qualname__', '')}"
 
 
 def _is_per_token(part: nn.Module) -> bool:
@@ -82,12 +94,11 @@ def _has_ligers_forward(part: nn.Module) -> bool:
     return home.startswith("liger_kernel.") and home in _PER_TOKEN_FILES
 
 
-def _foreign(part: nn.Module) -> Obstacle:
-    if home_of(type(part)).startswith("torch.ao."):
-        cause = "is quantized, and quantize_dynamic takes one scale from all the slots"
-        return Obstacle("quantized", cause, part=part)
-    fix = "It might read the padding of the layers before it, so those compute theirs too."
-    return Obstacle(FOREIGN, "is not known to treat each token alone", fix, part)
+def _quantizes_by_batch(part: nn.Module) -> bool:
+    """`quantize_dynamic` takes one scale from the batch, and LLM.int8 its outlier features."""
+    if home_of(kind_of(part)).startswith("bitsandbytes."):
+        return bool(getattr(getattr(part, "state", None), "threshold", 0))
+    return home_of(type(part)).startswith("torch.ao.")
 
 
 def _hooked(part: nn.Module, hook: Any) -> Obstacle:

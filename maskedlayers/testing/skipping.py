@@ -49,9 +49,10 @@ def check_skipping(model: nn.Module, call: Callable[[], Any]) -> float:
         )
     unchanged, changed = Trial(packs=False), Trial(packs=True, warns=True)
     with ExitStack() as undo:
-        if not any(map(is_changed, model.modules())):
-            skip_padding(model)
-            undo.callback(skip_padding, model, enabled=False)
+        for each in habits.models_in(model) or [model]:
+            if not any(map(is_changed, each.modules())):
+                skip_padding(each)
+                undo.callback(skip_padding, each, enabled=False)
         snapshot = sandbox.Snapshot(model, on_host=True)
         expected = _run(model, call, unchanged, snapshot)
         if not any(plan.has_padding for plan in unchanged.plans):
@@ -99,16 +100,20 @@ def _comparable(value: Any) -> Tensor | str | None:
     if numpy and isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biuf":
         value = torch.as_tensor(value.copy())
     if isinstance(value, Tensor | int | float):
-        return torch.as_tensor(value).detach().to("cpu", copy=True)
+        return torch.as_tensor(value).detach().to("cpu", copy=True).to_dense()
     return value if isinstance(value, str) else None
 
 
 def _compare(found: dict[str, Any], expected: dict[str, Any], dtypes: set) -> None:
+    # A result that is zero in theory, as some gradients are, holds only the others' rounding.
+    floats = [x for x in expected.values() if isinstance(x, Tensor) and x.is_floating_point()]
+    sizes = [float(x.abs().nan_to_num(0, 0).median()) for x in floats if x.numel()]
+    noise = torch.finfo(torch.float32).eps * max(sizes, default=0)
     for name in expected | found:
         before, after = expected.get(name), found.get(name)
         are_tensors = isinstance(before, Tensor) and isinstance(after, Tensor)
         if are_tensors and before.shape == after.shape:  # type: ignore[union-attr]
-            change = _change(before, after, dtypes)  # type: ignore[arg-type]
+            change = _change(before, after, dtypes, noise)  # type: ignore[arg-type]
         elif are_tensors or type(before) is not type(after):
             change = f"from {describe(before)} to {describe(after)}"
         else:
@@ -117,11 +122,12 @@ def _compare(found: dict[str, Any], expected: dict[str, Any], dtypes: set) -> No
             raise LeakError(f"skip_padding changes {name} {change}.\n  {_ADVICE}")
 
 
-def _change(before: Tensor, after: Tensor, dtypes: set) -> str:
+def _change(before: Tensor, after: Tensor, dtypes: set, noise: float) -> str:
     """In words, or "" if rounding in these `dtypes` explains it."""
-    if not differs(before, after, rounding({*dtypes, before.dtype}, moved=True)).any():
-        return ""
-    return f"by up to {float((after.double() - before.double()).abs().max()):.3g}"
+    wrong = differs(before, after, rounding({*dtypes, before.dtype}, moved=True))
+    gaps = (after.double() - before.double()).abs()[wrong]
+    is_rounding = (gaps <= noise).all() if before.is_floating_point() else not wrong.any()
+    return "" if is_rounding else f"by up to {float(gaps.max()):.3g}"
 
 
 def _share_computed(plans: list[Plan]) -> float:

@@ -36,6 +36,7 @@ USES = {
     "real tokens": lambda hidden: {"tokens": [hidden[MASK.to(hidden.device)]]},
     "number": lambda hidden: nn.Dropout()(hidden[:, 0]).abs().sum().item(),
     "array": lambda hidden: hidden[:, 0].detach().numpy(),
+    "sparse": lambda hidden: hidden[:, 0].relu().to_sparse(),
     "text": lambda hidden: [str(each) for each in hidden[:, 0].argmax(1).tolist()],
 }
 
@@ -128,3 +129,18 @@ def test_a_check_that_would_prove_nothing_says_so():
         check_skipping(model, lambda: model(**given).loss.backward())
     with pytest.raises(TypeError, match="a function without arguments"):
         check_skipping(model, model(**given).loss)
+
+
+def test_a_call_may_return_gradients_of_which_some_are_zero_in_theory():
+    model, given = plain("bert", "masked"), batch()
+    weights = list(model.parameters())
+    assert check_skipping(model, lambda: torch.autograd.grad(model(**given).loss, weights)) < 0.6
+
+
+@torch.no_grad()
+def test_it_also_changes_the_models_that_are_not_changed_yet():
+    both, given = nn.ModuleList(pair("bert", "base")), batch("right", labels=False)
+    before = state_of(both)
+    with pytest.raises(LeakError):
+        check_skipping(both, lambda: (both[0](**given)[0][MASK], both[1](**given)[0].mean(1)))
+    assert state_of(both) == before

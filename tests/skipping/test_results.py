@@ -310,3 +310,8 @@ def test_half_precision_keeps_its_dtypes_and_stays_close(name, how, device):
     close(found.loss, expected.loss, 2e-2)
     found.loss.backward()
     assert all(each.grad.isfinite().all() for each in twin.parameters())
+
+
+def test_no_output_is_a_view_as_an_edit_of_one_would_drop_the_hooks_of_fsdp():
+    out = pair("llama", "language")[0](**batch(), output_hidden_states=True)
+    assert not any(each._is_view() for each in (out.logits, *out.hidden_states))

@@ -371,7 +371,7 @@ REFUSED = {
         lambda: plain("mpnet", "base"),
         "no 'sdpa' attention for it. MPNet.*from_transformers",
     ),
-    "t5": (t5, "T5Stack.*from_transformers"),
+    "t5": (t5, "T5Stack.*(SDPA|sdpa).*from_transformers"),
     "llama 4": (lambda: plain("llama4_text", "language"), "fail on a packed row"),
     "answers": (for_answers, "softmax over all slots.*masked_log_softmax"),
     "hooks": (hooked, r"'encoder.layer.0.output' \(BertOutput\) has a hook.*whole layer.$"),

@@ -1,7 +1,9 @@
 """Only parts that treat each token alone see the packed row, and a model says what stops it."""
 
 import copy
+import functools
 import warnings
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -10,6 +12,8 @@ import transformers
 from torch import nn
 from torch.nn.utils import prune
 
+import maskedlayers as ml
+from maskedlayers.testing import check_skipping
 from tests.cases import close
 from tests.skipping.models import MASKS, assert_same_and_cheaper, batch, pair, plain, training_step
 
@@ -196,3 +200,56 @@ def test_a_small_batch_on_an_accelerator_is_quiet(accelerator):
     hook(model)
     mask = MASKS["left"].to(accelerator)
     assert warnings_of(lambda: model(5 * mask, mask, output_attentions=True)) == []
+
+
+def test_a_static_cache_and_a_padded_4_d_mask_warn():
+    model, given = pair("llama", "language")[0], batch(labels=False)
+    with pytest.warns(match="is a StaticCache"):
+        model.generate(**given, max_new_tokens=2, cache_implementation="static")
+    causal = ml.causal_mask(40).expand(4, 1, 40, 40)
+    assert warnings_of(lambda: model(given["input_ids"], causal)) == []
+    with pytest.warns(match="4-D attention_mask"):
+        model(given["input_ids"], causal & MASKS["left"][:, None, None])
+
+
+def test_a_patch_that_wraps_the_forward_of_a_part_is_not_trusted(monkeypatch):
+    (model, twin), given = pair("llama", "language"), batch()
+    kind = type(twin.model.layers[0].mlp)
+    own = kind.forward
+    monkeypatch.setattr(kind, "forward", functools.wraps(own)(lambda m, x: own(m, x.roll(1, 1))))
+    with pytest.warns(match="LlamaMLP. is not known"):
+        close(model(**given).loss, twin(**given).loss)
+
+
+@pytest.mark.parametrize("threshold", [0.0, 6.0])
+def test_an_8_bit_layer_skips_unless_it_picks_outliers_from_the_batch(threshold):
+    class Linear8bitLt(nn.Linear):
+        state = SimpleNamespace(threshold=threshold)
+
+        def forward(self, x):
+            return super().forward(x)
+
+    Linear8bitLt.__module__ = Linear8bitLt.forward.__module__ = "bitsandbytes.nn.modules"
+    model, given = pair("llama", "language")[0], batch()
+    model.model.layers[0].mlp.up_proj.__class__ = Linear8bitLt
+    assert len(warnings_of(lambda: model(**given))) == (threshold > 0)
+
+
+@pytest.mark.parametrize("how", ["in place", "wrapped"])
+def test_a_layer_with_a_compiled_part_quietly_runs_as_before(how):
+    torch.compiler.reset()
+    (model, twin), given = pair("llama", "language"), batch() | {"use_cache": False}
+    layer = model.model.layers[1]
+    if how == "wrapped":
+        layer.self_attn = torch.compile(layer.self_attn, backend="eager")
+    else:
+        layer.self_attn.compile(backend="eager")
+    close(model(**given).loss, twin(**given).loss)
+
+
+def test_labels_for_whole_sequences_mark_no_slot_whatever_their_shape():
+    config = plain("bert", "base").config
+    config.num_labels = 40
+    model, given = transformers.BertForSequenceClassification(config).eval(), batch("right")
+    given["labels"] = torch.rand(4, 40).round()
+    assert check_skipping(model, lambda: model(**given).loss) < 0.5

@@ -164,6 +164,14 @@ def flash_attention(
     )[0]
 
 
+def reshaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A new `x` that nobody else holds, in that shape, without a copy and without being a view.
+
+    If a module's output is a view, an edit in place drops its hooks, and those of FSDP2 with them.
+    """
+    return torch.ops.aten._unsafe_view.default(x, shape)
+
+
 def is_called_by(name: str) -> bool:
     """Whether the function that asks was called by one of this name. `inspect.stack` is slow."""
     return sys._getframe(2).f_code.co_name == name
