@@ -1,14 +1,16 @@
 import re
+from contextlib import nullcontext
 
 import pytest
 import torch
 
 from maskedlayers.core import faster
-from maskedlayers.core.attention import buckets
+from maskedlayers.core.attention import buckets, flash
 from maskedlayers.core.batch import layout, ragged, reading, reductions
 from maskedlayers.core.runtime import modes
 from maskedlayers.skipping import plan
 from tests.accelerator import device as simulated
+from tests.accelerator.flash import standing_in
 
 torch.set_num_threads(1)  # The tensors are tiny, and the tests run in parallel.
 collect_ignore_glob = ["released/[0-9]*/*"]  # Programs, which test_released.py runs.
@@ -133,3 +135,21 @@ def device(request, monkeypatch):
 @pytest.fixture
 def accelerator():
     return simulated.NAME
+
+
+@pytest.fixture
+def flash_calls(device, monkeypatch):
+    """The offsets of each call of FlashAttention."""
+    if device not in ("cpu", "cuda") or (
+        device == "cuda" and not torch.cuda.is_bf16_supported(False)
+    ):
+        pytest.skip("this device has no FlashAttention")
+
+    def spy(qkv, offsets, *args, **kwargs):
+        seen.append(offsets)
+        return real(qkv, offsets, *args, **kwargs)
+
+    seen, real = [], flash.flash_attention
+    monkeypatch.setattr(flash, "flash_attention", spy)
+    with standing_in() if device == "cpu" else nullcontext():
+        yield seen

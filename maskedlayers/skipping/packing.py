@@ -1,20 +1,18 @@
-"""The slots of a batch that a transformers layer computes, and its stand-ins for mask and cache."""
+"""The slots of a batch that a transformers layer computes, and the stand-ins for its cache."""
 
-from typing import Any, NoReturn
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from maskedlayers.core.attention.buckets import Buckets, plan_buckets
-from maskedlayers.core.attention.sdpa import Options, sdpa
 from maskedlayers.core.batch.layout import Layout
 from maskedlayers.core.batch.sequences import spread
 from maskedlayers.core.faster import recurring_tokens
 from maskedlayers.core.runtime.internals import reshaped
 from maskedlayers.skipping.alarm import Alarm
 
-_SDPA = F.scaled_dot_product_attention
+T = TypeVar("T")
 
 
 class Packing:
@@ -42,9 +40,16 @@ class Packing:
         count = int(kept.sum())
         kept |= (~kept).flatten().cumsum(0).view_as(kept) <= recurring_tokens(count) - count
 
+        self.real, self.kept = real, kept  # On the host.
         self.layout = Layout(kept).to(mask.device)
         self._alarm = Alarm(self.layout.real)
-        self._cuts: dict[tuple[int, Buckets], tuple[Tensor, list]] = {}
+        self._memo: dict[Hashable, tuple[Tensor, Any]] = {}
+
+    def memo(self, mask: Tensor, name: Hashable, make: Callable[[], T]) -> T:
+        """`make()`, worked out once for all the layers that are given this 4-D `mask`."""
+        if (key := (id(mask), name)) not in self._memo:
+            self._memo[key] = mask, make()  # While it is kept, no other mask has its id.
+        return self._memo[key][1]
 
     def fits(self, x: Tensor) -> bool:
         return x.ndim == 3 and x.shape[:2] == self.layout.shape and x.device == self.layout.device
@@ -76,53 +81,6 @@ class Packing:
     def _index(self) -> Tensor:
         assert self.layout.index is not None  # No layer packs if no slot is skipped.
         return self.layout.index
-
-    def cut(self, mask: Tensor, buckets: Buckets) -> list[tuple[Tensor, Tensor | None]]:
-        """The model's 4-D mask for each bucket, and which queries see a key, unless all do."""
-        if (key := (id(mask), buckets)) not in self._cuts:
-            batch, time = self.layout.shape
-            pairs, cuts = mask.expand(batch, -1, time, time).movedim(1, 3), []
-            slots = self.gather(torch.arange(batch * time, device=mask.device).view(batch, time))[0]
-            for own, grid in zip(buckets.split(slots), buckets.grids, strict=True):
-                rows, times = own[:, :1, None] // time, own % time
-                allowed = pairs[rows, times[:, :, None], times[:, None]].movedim(3, 1)
-                if grid.lengths is not None:
-                    places = torch.arange(own.shape[1], device=mask.device)
-                    allowed = allowed & (places < grid.lengths[:, None, None, None])
-                # Kernels disagree on a query with no key. It sees them all, and is then cleared.
-                sees = allowed.any(3, keepdim=True)
-                cuts.append((allowed | ~sees, None if sees.is_cpu and sees.all() else sees))
-            self._cuts[key] = mask, cuts  # While it is kept, no other mask has its id.
-        return self._cuts[key][1]
-
-
-class PackedMask:
-    """Stands in for a layer's 4-D mask. Only SDPA accepts it, so no other use can go wrong."""
-
-    def __init__(self, packing: Packing, mask: Tensor) -> None:
-        self.packing, self.mask = packing, mask
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"a layer reads the {name} of its mask, which only SDPA may use")
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _attend(*args, **kwargs or {}) if func is _SDPA else NotImplemented
-
-
-def _attend(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: PackedMask, *more: Any, **named: Any
-) -> Tensor:
-    """SDPA on the packed row, (1, heads, tokens, head_dim), with one call for each bucket."""
-    named.pop("enable_gqa", None)  # The shapes say so.
-    packing, options = attn_mask.packing, Options(*more, **named)
-    sequences, outs = packing.layout.sequences, []
-    buckets, _ = plan_buckets(value, query.shape[1] * query.shape[3], sequences, sequences)
-    parts = [buckets.split(x.squeeze(0).transpose(0, 1)) for x in (query, key, value)]
-    for q, k, v, (allowed, sees) in zip(*parts, packing.cut(attn_mask.mask, buckets), strict=True):
-        out = sdpa(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), allowed, options)
-        outs.append((out if sees is None else torch.where(sees, out, 0)).transpose(1, 2))
-    return buckets.join(outs).transpose(0, 1)[None]
 
 
 class PackedCache:

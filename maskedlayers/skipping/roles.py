@@ -16,8 +16,9 @@ from maskedlayers.core.faster import faster_forms, has_faster_product
 from maskedlayers.core.runtime.internals import pytree
 from maskedlayers.core.runtime.modes import is_eager, is_in_backward
 from maskedlayers.skipping import habits
+from maskedlayers.skipping.attention import PackedMask
 from maskedlayers.skipping.habits import Arguments
-from maskedlayers.skipping.packing import PackedCache, PackedKeys, PackedMask, Packing
+from maskedlayers.skipping.packing import PackedCache, PackedKeys, Packing
 from maskedlayers.skipping.plan import Plan, Request
 
 Names = tuple[str, ...]

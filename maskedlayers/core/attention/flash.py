@@ -19,6 +19,7 @@ from maskedlayers.core.runtime.modes import TORCH_VERSION, has_values, is_export
 MOST_ROWS = 65_535
 """CUDA's attention kernels take no more sequences in one call."""
 _HALF = (torch.float16, torch.bfloat16)
+_LEAST_WIDTH = 2  # The kernel takes a width of one for a decoding step, which has no empty rows.
 _FIRST_TORCH = (2, 11)  # The oldest release on which the operator has been checked on a GPU.
 
 
@@ -36,16 +37,18 @@ def suits_flash(v: Tensor, queries: Sequences, keys: Sequences, scoring: Scoring
         return _suits_a_bound(queries) and _suits_a_bound(keys)
     if not has_values(v) or not queries.size or queries.count > MOST_ROWS:
         return False
-    # Empty sequences are left out, so they must be the same ones on both sides.
-    return keys is queries or [*map(bool, queries.tolist())] == [*map(bool, keys.tolist())]
+    # A query without keys is left to the buckets.
+    sizes = () if keys is queries else zip(queries.tolist(), keys.tolist(), strict=True)
+    return all(asked or not asking for asking, asked in sizes)
 
 
 def _suits_a_bound(sequences: Sequences) -> bool:
     """Whether `_bounded_offsets` can describe them. An exported graph is to run on any device."""
     if sequences.lists_all_padding or is_exported() or is_transformed():
         return False
-    # The kernel takes a width of one for a decoding step, in which no sequence may be empty.
-    return sequences.width > 1 and sequences.size > 0 and 2 * sequences.count <= MOST_ROWS
+    return (
+        sequences.width >= _LEAST_WIDTH and sequences.size > 0 and 2 * sequences.count <= MOST_ROWS
+    )
 
 
 def _takes_options(head_dim: int, scoring: Scoring) -> bool:
@@ -75,18 +78,18 @@ def attend_with_flash(
 
 
 def _offsets(sequences: Sequences) -> tuple[Tensor, int]:
-    """Where each sequence that has tokens starts and ends, and the length of the longest."""
+    """Where each sequence starts and ends, and a length that none of them exceeds."""
 
     def make() -> tuple[Tensor, int]:
-        lengths = [length for length in sequences.tolist() if length]
+        lengths = sequences.tolist()
         offsets = torch.frombuffer(array("i", accumulate(lengths, initial=0)), dtype=torch.int32)
-        return sequences.put(offsets), max(lengths)
+        return sequences.put(offsets), max(_LEAST_WIDTH, *lengths)
 
     return sequences.memo("offsets", make)
 
 
 def _bounded_offsets(sequences: Sequences) -> tuple[Tensor, int]:
-    """`_offsets`, worked out on the device, so that they include the empty sequences.
+    """`_offsets`, worked out on the device.
 
     The kernel leaves garbage past the last offset, in the gradients too. So each sequence has a
     spare one, and the spare ones cover the stand-ins.

@@ -9,7 +9,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import maskedlayers as ml
-from maskedlayers.core.attention import flash
 from maskedlayers.core.runtime.modes import TORCH_VERSION
 from tests.accelerator.flash import standing_in
 from tests.cases import DOCUMENTS, MASKS, Case, alone, close, each_document, poison, results
@@ -53,28 +52,10 @@ BATCHES = {name: MASKS[name] for name in ("right", "left", "holes")} | {
 each_layer = pytest.mark.parametrize("case", LAYERS.values(), ids=LAYERS)
 
 
-@pytest.fixture
-def calls(device, monkeypatch):
-    """The offsets of each call of the kernel."""
-    if device not in ("cpu", "cuda") or (
-        device == "cuda" and not torch.cuda.is_bf16_supported(False)
-    ):
-        pytest.skip("this device has no FlashAttention")
-
-    def spy(qkv, offsets, *args, **kwargs):
-        seen.append(offsets)
-        return real(qkv, offsets, *args, **kwargs)
-
-    seen, real = [], flash.flash_attention
-    monkeypatch.setattr(flash, "flash_attention", spy)
-    with standing_in() if device == "cpu" else nullcontext():
-        yield seen
-
-
 @each_layer
 @pytest.mark.parametrize("batch", BATCHES.values(), ids=BATCHES)
 @pytest.mark.parametrize("precision", ["float16", "bfloat16", "autocast"])
-def test_a_batch_equals_its_sequences_alone(case, batch, precision, calls, device):
+def test_a_batch_equals_its_sequences_alone(case, batch, precision, flash_calls, device):
     dtype, mask = torch.bfloat16 if precision == "bfloat16" else torch.float16, batch != 0
     layer, x = case.build().to(dtype), case.input(mask).to(dtype)
     twin, padded = copy.deepcopy(layer).double(), batch.dtype == torch.bool
@@ -86,11 +67,11 @@ def test_a_batch_equals_its_sequences_alone(case, batch, precision, calls, devic
     run = torch.autocast(device, dtype, enabled=precision == "autocast")(lambda x: layer(x, given))
     found = results(run, layer, x)
     close(found, expected, 16 * torch.finfo(dtype).eps)
-    assert len(calls) == 1 and not found["out"][~mask].any() and not found["x"][~mask].any()
+    assert len(flash_calls) == 1 and not found["out"][~mask].any() and not found["x"][~mask].any()
 
 
 @each_layer
-def test_nan_stays_in_its_sequence_and_nothing_real_gives_zeros(case, calls, device):
+def test_nan_stays_in_its_sequence_and_nothing_real_gives_zeros(case, flash_calls, device):
     layer, x = case.build().to(device, torch.half), case.input(HOLES).to(device, torch.half)
     mask = HOLES.to(device)
     clean = layer(x, mask)
@@ -102,22 +83,25 @@ def test_nan_stays_in_its_sequence_and_nothing_real_gives_zeros(case, calls, dev
     assert not any(
         each.any() for each in results(lambda x: layer(x, mask & False), layer, x).values()
     )
-    assert len(calls) == 2
+    assert len(flash_calls) == 2
 
 
-def test_the_layers_of_a_stack_share_their_offsets(calls, device):
+def test_the_layers_of_a_stack_share_their_offsets(flash_calls, device):
     model = ml.MaskedSequential(*(ml.DecoderBlock(16, 2) for _ in range(3))).to(device, torch.half)
     model(torch.randn(5, 7, 16).to(device, torch.half), HOLES.to(device))
-    assert len(calls) == 3 and len({id(offsets) for call in calls for offsets in call}) == 1
+    assert (
+        len(flash_calls) == 3
+        and len({id(offsets) for call in flash_calls for offsets in call}) == 1
+    )
 
 
-def test_a_prompt_goes_through_it_and_the_next_chunk_follows(calls, device):
+def test_a_prompt_goes_through_it_and_the_next_chunk_follows(flash_calls, device):
     layer, cache = LAYERS["causal window"].build().to(device, torch.half), ml.KVCache()
     x, mask = torch.randn(5, 7, 8).to(device, torch.half), HOLES.to(device)
     chunks = [
         layer(*chunk, cache=cache) for chunk in zip(x.split(4, 1), mask.split(4, 1), strict=True)
     ]
-    assert len(calls) == 1
+    assert len(flash_calls) == 1
     close(torch.cat(chunks, 1), layer(x, mask), 1e-2)
 
 
@@ -132,43 +116,43 @@ def test_a_prompt_goes_through_it_and_the_next_chunk_follows(calls, device):
     ],
     ids=lambda options: str(options or "float32"),
 )
-def test_what_the_kernel_cannot_do_takes_the_other_way(options, calls, device):
+def test_what_the_kernel_cannot_do_takes_the_other_way(options, flash_calls, device):
     dtype = torch.half if options else torch.float32
     layer = ml.SelfAttention(16, 2, **options).to(device, dtype)
     out = layer(torch.randn(5, 7, 16).to(device, dtype), HOLES.to(device))
-    assert out.isfinite().all() and calls == []
+    assert out.isfinite().all() and flash_calls == []
 
 
-def test_a_sequence_without_a_context_takes_the_other_way(calls, device):
+def test_a_sequence_without_a_context_takes_the_other_way(flash_calls, device):
     layer, x = (
         ml.CrossAttention(16, 2).to(device, torch.half),
         torch.randn(5, 7, 16).to(device).half(),
     )
     out = layer(x, context=x, context_mask=HOLES.to(device))
-    assert not out[2].any() and out.isfinite().all() and calls == []
+    assert not out[2].any() and out.isfinite().all() and flash_calls == []
 
 
-def test_a_user_who_turns_flash_off_gets_second_order_gradients(calls, device):
+def test_a_user_who_turns_flash_off_gets_second_order_gradients(flash_calls, device):
     layer = ml.SelfAttention(16, 2).to(device, torch.half)
     x = torch.randn(5, 7, 16).to(device, torch.half).requires_grad_()
     with sdpa_kernel(SDPBackend.MATH):
         (first,) = torch.autograd.grad(layer(x, HOLES.to(device)).sum(), x, create_graph=True)
         (second,) = torch.autograd.grad(first.square().sum(), x)
-    assert second.any() and calls == []
+    assert second.any() and flash_calls == []
 
 
 @pytest.mark.parametrize("kind", [ml.SelfAttention, ml.CausalSelfAttention])
-def test_its_dropout_averages_to_attention(kind, calls, device):
+def test_its_dropout_averages_to_attention(kind, flash_calls, device):
     layer = kind(16, 2, dropout=0.3).to(device, torch.half)
     x, mask = torch.randn(5, 7, 16).to(device, torch.half), HOLES.to(device)
     many = layer(x.repeat(1000, 1, 1), mask.repeat(1000, 1)).view(1000, 5, 7, 16).float()
-    assert len(calls) == 1 and many.std(0)[mask].min() > 0.01
+    assert len(flash_calls) == 1 and many.std(0)[mask].min() > 0.01
     close(many.mean(0), layer.eval()(x, mask), 0.05)
 
 
 @pytest.mark.parametrize("again", [None, False, True], ids=["plain", "checkpoint", "reentrant"])
 @pytest.mark.parametrize("bound", [None, 24])
-def test_its_dropout_is_the_same_in_the_backward_pass(again, bound, calls, device):
+def test_its_dropout_is_the_same_in_the_backward_pass(again, bound, flash_calls, device):
     layer = ml.SelfAttention(16, 2, dropout=0.5, bias=False).to(device, torch.half)
     x = torch.randn(5, 7, 16).to(device, torch.half).requires_grad_()
     layout = ml.Layout(HOLES, max_tokens=bound).to(device)
@@ -176,25 +160,29 @@ def test_its_dropout_is_the_same_in_the_backward_pass(again, bound, calls, devic
     out.float().sum().backward()
     weight = layer.v_proj.weight  # The output is linear in it.
     close((weight.grad.float() * weight).sum(), out.float().sum(), 1e-2)
-    assert calls
+    assert flash_calls
 
 
 @each_layer
 @pytest.mark.parametrize("padding", MASKS)
 @pytest.mark.parametrize("spare", [0, 9, 99])
-def test_with_max_tokens_a_batch_equals_its_sequences_alone(case, padding, spare, calls, device):
+def test_with_max_tokens_a_batch_equals_its_sequences_alone(
+    case, padding, spare, flash_calls, device
+):
     mask, layer = MASKS[padding], case.build().half()
     x, twin = case.input(mask).half(), copy.deepcopy(layer).double()
     expected = results(lambda x: alone(twin, x, mask), twin, x.double())
     layout = ml.Layout(mask.to(device), max_tokens=int(mask.sum()) + spare)
     found = results(lambda x: layer(x, layout), layer.to(device), poison(x, mask).to(device))
     close(found, expected, 16 * torch.finfo(torch.half).eps)
-    assert len(calls) == 1
+    assert len(flash_calls) == 1
 
 
 @pytest.mark.parametrize("keys", ["none", "tensor", "bounded"])
 @pytest.mark.parametrize("queries", ["none", "tensor", "bounded"])
-def test_a_context_and_its_queries_may_each_have_max_tokens_or_not(queries, keys, calls, device):
+def test_a_context_and_its_queries_may_each_have_max_tokens_or_not(
+    queries, keys, flash_calls, device
+):
     def given(form, mask):
         bounded = ml.Layout(mask, max_tokens=20).to(device)
         return {"none": None, "tensor": mask.to(device), "bounded": bounded}[form]
@@ -206,10 +194,11 @@ def test_a_context_and_its_queries_may_each_have_max_tokens_or_not(queries, keys
     layer, x = ml.CrossAttention(16, 2).to(device), torch.randn(5, 7, 16).to(device)
     expected = results(run, layer, x)
     close(results(run, layer.half(), x.half()), expected, 2e-2)
-    assert len(calls) == ("bounded" in (queries, keys))
+    is_ragged = (queries, keys) == ("tensor", "none")  # And no query is left without keys.
+    assert len(flash_calls) == ("bounded" in (queries, keys) or is_ragged)
 
 
-def test_with_max_tokens_single_slots_and_nothing_real_are_right(calls, device):
+def test_with_max_tokens_single_slots_and_nothing_real_are_right(flash_calls, device):
     layer = LAYERS["grouped"].build().to(device, torch.half)
     for mask in (HOLES[:, :1].to(device), HOLES.to(device) & False):
         x, layout = torch.randn(*mask.shape, 8).to(device).half(), ml.Layout(mask, max_tokens=4)
