@@ -18,7 +18,7 @@ from benchmarks.encoder import (
     sorted_groups,
     torch_encoder,
 )
-from benchmarks.harness import MODES, OURS, Work, agree, race, step
+from benchmarks.harness import MODES, OURS, Work, agree, as_users_run, race, step
 from maskedlayers import Layout
 
 SIZES = DIM, _, _ = 384, 12, 6
@@ -105,7 +105,7 @@ def cuda_graphs() -> None:
 
         for _ in range(3):  # A graph is compiled, warmed up, and only then recorded.
             for work in draw().values():
-                work()
+                as_users_run()(work)()
         race(f"6 x EncoderBlock(384, 12), reduce-overhead, 32 x 256 skewed, {mode}", draw, 2)
 
 

@@ -7,8 +7,8 @@ builds a kernel for each new shape, and one mask for all rounds would hide that 
 import os
 import random
 import time
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from statistics import median
 
 import torch
@@ -80,9 +80,18 @@ def agree(ours: object, theirs: object) -> None:
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3)
 
 
+@contextmanager
+def as_users_run() -> Iterator[None]:
+    """Without a default device, which would add some Python to each call of torch."""
+    device = torch.get_default_device()
+    torch.set_default_device(None)
+    yield
+    torch.set_default_device(None if device.type == "cpu" else device)
+
+
 def measure(draw: Draw, seconds: float = 0, *, same: bool = False) -> dict[str, list[float]]:
     """Each contender's time in each round. With `same`, their warm-up results must agree."""
-    results = {name: work() for name, work in draw().items()}
+    results = {name: as_users_run()(work)() for name, work in draw().items()}
     if same:
         for result in results.values():
             agree(results[OURS], result)
@@ -94,12 +103,13 @@ def measure(draw: Draw, seconds: float = 0, *, same: bool = False) -> dict[str, 
         rounds += 1
         contenders = list(draw().items())
         random.shuffle(contenders)  # The first finds the new batch in the processor's cache.
-        for name, work in contenders:
-            wait()
-            start = time.perf_counter()
-            work()
-            wait()
-            times[name].append(time.perf_counter() - start)
+        with as_users_run():
+            for name, work in contenders:
+                wait()
+                start = time.perf_counter()
+                work()
+                wait()
+                times[name].append(time.perf_counter() - start)
     return times
 
 

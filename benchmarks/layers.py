@@ -69,7 +69,7 @@ def usual_max(x: Tensor, mask: Tensor) -> Tensor:
 
 
 def usual_last(x: Tensor, mask: Tensor) -> Tensor:
-    return x[torch.arange(len(x)), mask.sum(1) - 1]
+    return x[torch.arange(len(x), device=x.device), mask.sum(1) - 1]
 
 
 def usual_stats(x: Tensor, mask: Tensor) -> Tensor:

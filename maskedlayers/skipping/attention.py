@@ -96,6 +96,9 @@ class _Some(NamedTuple):
         whole, places = packing.layout.sequences, marks[packing.kept].nonzero()[:, 0]
         return cls(whole.put(places), Ragged(marks.sum(1), len(places), whole.width, whole.device))
 
+    def take(self, tokens: Tensor) -> Tensor:
+        return tokens if len(self.places) == len(tokens) else tokens.index_select(0, self.places)
+
 
 class _Plain(NamedTuple):
     """What a mask allows, in a form that FlashAttention can take. Other queries see nothing."""
@@ -129,10 +132,10 @@ def _as_plain(packing: Packing, mask: Tensor) -> _Plain | None:
 def _with_flash(q: Tensor, k: Tensor, v: Tensor, plain: _Plain, scoring: Scoring) -> Tensor:
     """On (tokens, heads, head_dim)."""
     keys, outs = plain.keys, []
-    k, v = k.index_select(0, keys.places), v.index_select(0, keys.places)
-    for (places, queries), is_causal in plain.queries:
-        own = scoring._replace(causal=is_causal)
-        outs.append(
-            attend_with_flash(q.index_select(0, places), k, v, queries, keys.sequences, own)
-        )
+    k, v = keys.take(k), keys.take(v)
+    for queries, is_causal in plain.queries:
+        sides, own = (queries.sequences, keys.sequences), scoring._replace(causal=is_causal)
+        outs.append(attend_with_flash(queries.take(q), k, v, *sides, own))
+    if len(outs[0]) == len(q):
+        return outs[0]
     return spread(torch.cat(outs), torch.cat([some.places for some, _ in plain.queries]), len(q))

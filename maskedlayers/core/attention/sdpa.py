@@ -57,6 +57,8 @@ def _written_out(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: 
 def _on_an_accelerator(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options
 ) -> Tensor:
+    if options.dropout_p == 1:  # cuDNN refuses to drop every weight.
+        return 0 * sdpa(q, k, v, mask, options._replace(dropout_p=0.0))
     if not is_traced() and len(q) > MOST_ROWS:
         parts = [slice(first, first + MOST_ROWS) for first in range(0, len(q), MOST_ROWS)]
         masks = None if mask is None else mask.expand(len(q), -1, -1, -1)

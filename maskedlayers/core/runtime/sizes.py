@@ -25,6 +25,8 @@ def is_computed(size: Any) -> bool:
     """Whether a traced graph works this size out as it runs. Looking at it would then fix it."""
     if not is_traced() or not isinstance(size, (int, torch.SymInt, Tensor)):
         return False
-    from torch.fx.experimental.symbolic_shapes import has_static_value  # This import is slow.
+    from torch.fx.experimental import symbolic_shapes  # This import is slow.
 
-    return isinstance(size, Tensor) or not has_static_value(size)
+    if isinstance(size, Tensor) or not hasattr(symbolic_shapes, "has_static_value"):  # torch 2.6
+        return not isinstance(size, int)
+    return not symbolic_shapes.has_static_value(size)

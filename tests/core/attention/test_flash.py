@@ -227,3 +227,10 @@ def test_with_max_tokens_one_compiled_graph_calls_it_for_every_mask(backend, dev
         with standing_in() if device == "cpu" else nullcontext():
             close(results(lambda x, mask=mask: compiled(x, mask), block, x), expected, 0.1)
     assert len(graphs) == 1 and "_flash_attention_forward" in graphs[0]
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_dropout_of_one_drops_every_weight(masked, device):
+    layer = ml.SelfAttention(16, 2, dropout=1.0, bias=False).to(device, torch.half)
+    x, mask = torch.randn(5, 7, 16).to(device, torch.half), HOLES.to(device) if masked else None
+    assert not any(each.any() for each in results(lambda x: layer(x, mask), layer, x).values())
