@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from maskedlayers.core.runtime.modes import TORCH_VERSION
+
 ROOT = Path(__file__).parents[1]
 PAGES = {file.name: file for file in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 BLOCK = re.compile(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", re.DOTALL)
@@ -41,6 +43,8 @@ def run(page, blocks, capsys):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
 def test_the_code_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch, capsys):
+    if page == "graphs.md" and TORCH_VERSION < (2, 7):
+        pytest.skip("torch 2.6 cannot trace max_tokens")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", ["", *sys.path])  # A page may import a file that it wrote.
     run(page, [(code, shown) for code, shown in blocks(page) if not downloads(code)], capsys)

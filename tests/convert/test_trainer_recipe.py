@@ -4,8 +4,10 @@ import copy
 import re
 from pathlib import Path
 
+import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from transformers import Trainer, TrainingArguments
 
 from maskedlayers.models import GPT
@@ -14,6 +16,10 @@ from tests.cases import close
 PAGE = (Path(__file__).parents[2] / "docs" / "weights.md").read_text("utf-8")
 
 
+@pytest.mark.skipif(
+    transformers.__version__.startswith("5.4."),
+    reason="that Trainer divides the accumulated gradients of every model once too often",
+)
 def test_accumulated_batches_take_the_step_of_one_batch(tmp_path):
     recipe = {}
     exec(re.search(r"```python\n(from transformers import Trainer.*?)```", PAGE, re.S)[1], recipe)

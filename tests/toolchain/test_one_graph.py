@@ -12,6 +12,7 @@ from maskedlayers.core.runtime import modes
 from tests.cases import CASES, MASKS, USERS, close, each_case, masks, needs_jit, poison, results
 from tests.toolchain.tracing import OTHER_SIZES, dynamic, export, in_onnx_runtime
 
+pytestmark = pytest.mark.skipif(modes.TORCH_VERSION < (2, 7), reason="torch 2.6 cannot trace it")
 HOLES = MASKS["holes"]
 SAME_SIZE = [HOLES, ~HOLES, ml.lengths_to_mask([7, 0, 6, 7, 0], side="left"), HOLES & False]
 
