@@ -53,7 +53,12 @@ CPU_ONLY = {
     "level": memory.level,
     "chart": encoder.chart,
 }
-GPU_ONLY = {"large": encoder.large, "large-skipping": skipping.large, "graphs": graphs.cuda_graphs}
+GPU_ONLY = {
+    "large": encoder.large,
+    "large-skipping": skipping.large,
+    "threshold": skipping.threshold,
+    "graphs": graphs.cuda_graphs,
+}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", help=", ".join(BENCHMARKS | CPU_ONLY | GPU_ONLY))

@@ -3,12 +3,14 @@
 import copy
 from collections.abc import Callable
 from functools import partial
+from unittest import mock
 
 import torch
 import transformers
 from torch import Tensor, nn
 
 from benchmarks.harness import (
+    AUTOCAST,
     MODES,
     OURS,
     Draw,
@@ -22,6 +24,7 @@ from benchmarks.harness import (
 )
 from maskedlayers import skip_padding, token_positions
 from maskedlayers.convert import from_transformers
+from maskedlayers.skipping import plan
 
 SIZES = {"hidden_size": 384, "num_hidden_layers": 6, "attn_implementation": "sdpa"}
 SORTED = {f"sorted into {groups} groups": groups for groups in (4, 8, 16)}
@@ -61,7 +64,12 @@ def flattened(batch: Batch) -> Batch:
 
 
 def contenders(
-    model: nn.Module, draw_mask: Callable[[], Tensor], *, train: bool, convert: bool = False
+    model: nn.Module,
+    draw_mask: Callable[[], Tensor],
+    *,
+    train: bool,
+    convert: bool = False,
+    groups: bool = True,
 ) -> Draw:
     """In training the model gives its loss, and otherwise its logits. Sorting is not timed."""
     ours, is_decoder = skip_padding(copy.deepcopy(model)), model.can_generate()
@@ -80,8 +88,8 @@ def contenders(
         if converted is not None:
             loss = partial(nn.functional.cross_entropy, target=batch["labels"])
             works[CONVERTED] = step(converted, lambda: loss(converted(ids, mask)), train=True)
-        if not mask.all():
-            forms = {name: in_groups(batch, groups) for name, groups in SORTED.items()}
+        if groups and not mask.all():
+            forms = {name: in_groups(batch, count) for name, count in SORTED.items()}
             forms |= {"flattened": [flattened(batch)]} if is_decoder else {}
             works |= {name: without_cudnn(run(model, *parts)) for name, parts in forms.items()}
         return works
@@ -106,6 +114,16 @@ def large() -> None:
         model = transformers.BertForSequenceClassification(transformers.BertConfig())
         draw = contenders(model, partial(skewed_mask, 128, 512), train=train)
         race(f"BERT of 12 layers and dim 768 with dropout 0.1, 128 x 512 skewed, {mode}", draw)
+
+
+def threshold() -> None:
+    """Where skipping starts to gain on a GPU. For this it is made to pack a batch of any size."""
+    model = transformers.BertForSequenceClassification(transformers.BertConfig())
+    for rows in (32, 48, 64, 96, 128, 192) if AUTOCAST else (8, 12, 16, 24, 32):
+        for train, mode in MODES.items():
+            draw = contenders(model, partial(skewed_mask, rows, 256), train=train, groups=False)
+            with mock.patch.object(plan, "is_worth_packing", lambda x: True):
+                race(f"BERT-base, {rows} x 256 skewed, always packed, {mode}", draw)
 
 
 def others() -> None:

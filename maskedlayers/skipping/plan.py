@@ -14,12 +14,15 @@ from maskedlayers.skipping import habits, trust
 from maskedlayers.skipping.habits import Arguments, Obstacle
 from maskedlayers.skipping.packing import Packing
 
-# A GPU that waits for its launches is only slowed down by packing. On an H100 in bfloat16, a layer
-# of 29 GFLOP on the padded batch lost, and one of 930 won. These figures are estimates from that.
-_LEAST_FLOP = 200e9
+# A GPU that waits for its launches is only slowed down by packing. So a layer packs only if its
+# padded batch would take the device longer than a packed one takes the host. These figures are
+# fitted to BERT and Qwen3 on an H100.
+_HOST_SECONDS = 2e-3  # To launch one packed layer.
+_HALF_FLOPS = 650e12  # The rate of matrix products in half precision or TF32.
+_FLOAT32_FLOPS = 40e12
+_SECONDS_PER_FEATURE = 45e-12  # For all else that a layer does with one number of its input.
 _H100_MULTIPROCESSORS = 132
-_FLOAT32_SHARE = 0.1  # Of the products that the same device does in half precision.
-_OTHER_DEVICE_SHARE = 0.05  # Of an H100's products, for an accelerator without CUDA.
+_OTHER_DEVICE_SHARE = 0.05  # Of an H100's speed, for an accelerator without CUDA. It is a guess.
 
 # The kinds of obstacle that each model has warned of.
 _warned: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
@@ -55,14 +58,15 @@ def is_worth_packing(x: Tensor) -> bool:
     """Whether layers with this input, (batch, time, dim), keep their device busy."""
     if x.is_cpu:
         return True
-    share = _OTHER_DEVICE_SHARE
+    share, is_half = _OTHER_DEVICE_SHARE, x.element_size() <= 2
     if x.is_cuda:
         multiprocessors = torch.cuda.get_device_properties(x.device).multi_processor_count
         share = multiprocessors / _H100_MULTIPROCESSORS
-    if x.element_size() > 2 and not torch.is_autocast_enabled(x.device.type):
-        share *= _FLOAT32_SHARE
+        is_half |= getattr(torch.backends.cuda.matmul, "fp32_precision", None) == "tf32"
+    rate = _HALF_FLOPS if is_half or torch.is_autocast_enabled(x.device.type) else _FLOAT32_FLOPS
     weights = 12 * x.shape[-1] ** 2  # As in BERT's layer. Real ones may be sharded or quantized.
-    return 2 * weights * x.shape[:-1].numel() >= share * _LEAST_FLOP
+    seconds = 2 * weights * x.shape[:-1].numel() / rate + x.shape.numel() * _SECONDS_PER_FEATURE
+    return seconds / share >= _HOST_SECONDS
 
 
 class Plan:

@@ -220,20 +220,28 @@ def test_on_an_accelerator_a_small_batch_runs_exactly_as_before(name, accelerato
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype", "multiprocessors", "packs"),
+    ("shape", "precision", "multiprocessors", "packs"),
     [
-        ((32, 256, 384), torch.bfloat16, 132, False),
-        ((128, 512, 768), torch.bfloat16, 132, True),
-        ((32, 256, 384), torch.float32, 132, True),
-        ((32, 256, 768), torch.bfloat16, 132, False),
-        ((32, 256, 768), torch.bfloat16, 40, True),
+        ((32, 256, 384), "bfloat16", 132, False),
+        ((64, 256, 768), "bfloat16", 132, False),
+        ((64, 256, 768), "bfloat16", 40, True),
+        ((128, 512, 768), "bfloat16", 132, True),
+        ((512, 256, 384), "bfloat16", 132, True),
+        ((8, 512, 4096), "bfloat16", 132, True),
+        ((8, 256, 768), "float32", 132, False),
+        ((32, 256, 768), "float32", 132, True),
+        ((32, 256, 768), "tf32", 132, False),
     ],
 )
-def test_a_gpu_packs_once_a_layer_keeps_it_busy(shape, dtype, multiprocessors, packs, monkeypatch):
+def test_a_gpu_packs_once_a_layer_keeps_it_busy(
+    shape, precision, multiprocessors, packs, monkeypatch
+):
+    size = 2 if precision == "bfloat16" else 4
+    monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision=precision))
     properties = SimpleNamespace(multi_processor_count=multiprocessors)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
     gpu = {"is_cpu": False, "is_cuda": True, "device": torch.device("cuda")}
-    x = SimpleNamespace(shape=torch.Size(shape), element_size=lambda: dtype.itemsize, **gpu)
+    x = SimpleNamespace(shape=torch.Size(shape), element_size=lambda: size, **gpu)
     assert is_worth_packing(x) is packs
 
 

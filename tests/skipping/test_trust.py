@@ -187,12 +187,12 @@ def test_a_second_kind_of_cause_warns_too():
     assert len(warnings_of(lambda: model(**given))) == 1
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 7), reason="transformers' own models do not compile")
 def test_decoding_steps_compiled_code_and_a_hybrids_other_layers_are_quiet():
     model, given = pair("mistral", "language")[0], batch(labels=False)
     assert warnings_of(lambda: model.generate(**given, max_new_tokens=3, num_beams=2)) == []
     hook(model)
-    if torch.__version__ >= (2, 7):  # Before it, transformers' own models do not compile.
-        assert warnings_of(lambda: torch.compile(model, backend="eager")(**given)) == []
+    assert warnings_of(lambda: torch.compile(model, backend="eager")(**given)) == []
     assert warnings_of(lambda: pair("qwen3_next", "language")[0](**given)) == []
 
 
