@@ -119,14 +119,15 @@ def _as_plain(packing: Packing, mask: Tensor) -> _Plain | None:
         return None
 
     # The padding that is computed has queries too, which must see what they saw before.
-    total = real.sum(1, keepdim=True)
-    seen = total if is_full else real.cumsum(1)
-    causal, sees_all = real & (not is_full), kept & (seen == total) & (total > 0)
-    if (kept & (seen > 0) & ~causal & ~sees_all).any():  # A hole sees only some of the keys.
+    total, so_far = real.sum(1, keepdim=True), real.cumsum(1)
+    keys, asks = _Some.of(packing, real), kept & (total > 0)
+    if is_full:
+        return _Plain(keys, [(_Some.of(packing, asks), False)])
+    padding = asks & ~real & (so_far > 0)  # That before the first real token sees nothing.
+    if (padding & (so_far < total)).any():  # That in a hole sees only some of the keys.
         return None
-    kinds = (causal, True), (sees_all & ~causal, False)
-    queries = [(_Some.of(packing, marks), flag) for marks, flag in kinds if marks.any()]
-    return _Plain(_Some.of(packing, real), queries)
+    trailing = [(_Some.of(packing, padding), False)] if padding.any() else []
+    return _Plain(keys, [(keys, True), *trailing])
 
 
 def _with_flash(q: Tensor, k: Tensor, v: Tensor, plain: _Plain, scoring: Scoring) -> Tensor:
