@@ -59,7 +59,7 @@ def in_onnx_runtime(model: nn.Module) -> Callable[[Tensor, Tensor], Tensor]:
     )
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    # Otherwise one session's idle threads would slow the next session down.
+    # Otherwise one model's idle threads would slow the next model down.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(program.model_proto.SerializeToString(), options)
     return lambda x, mask: torch.tensor(
