@@ -198,6 +198,7 @@ def main():
     }
     with mock.patch.object(torch.cpu, "is_current_stream_capturing", lambda: True, create=True):
         rest["unread layout"] = ml.as_layout(MASK, TOKENS)
+    rest["bounded layout"] = ml.Layout(MASK, max_tokens=9)
     torch.save({"models": saved, **rest}, file := io.BytesIO())
     Path(sys.argv[1]).write_bytes(lzma.compress(file.getvalue()))
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import maskedlayers as ml
+from maskedlayers.core.runtime.modes import TORCH_VERSION
 from tests.cases import close
 from tests.released.make import (
     DOCUMENTS,
@@ -108,6 +109,14 @@ def test_a_pickled_layout_whose_mask_was_never_read_works(since_skipping):
         close(saved["model"](TOKENS, since_skipping["unread layout"]), saved["output"], 1e-5)
 
 
+@pytest.mark.parametrize("file", FILES[4:], ids=lambda file: file.name)
+def test_a_pickled_layout_keeps_its_max_tokens(file):
+    saved = load(file)
+    gpt, layout = saved["models"]["gpt"], saved["bounded layout"]
+    close(gpt["model"](TOKENS, layout), gpt["output"], 1e-5)
+    assert layout.pack(TOKENS).shape == (9,)
+
+
 def test_a_model_that_was_saved_after_skip_padding_still_skips(since_skipping):
     fresh = skipping()
     for name, saved in since_skipping["skipping"].items():
@@ -125,6 +134,8 @@ def test_every_public_name_unpickles_as_itself(since_layouts):
 
 @pytest.mark.parametrize("file", PROGRAMS, ids=lambda file: f"{file.parts[-3]} {file.stem}")
 def test_the_programs_of_a_released_manual_still_run(file, tmp_path, monkeypatch):
+    if file.stem == "graphs" and TORCH_VERSION < (2, 7):
+        pytest.skip("torch 2.6 cannot trace max_tokens")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)  # One imports a file that it wrote.
     monkeypatch.setitem(sys.modules, "my_encoder", None)
@@ -134,7 +145,7 @@ def test_the_programs_of_a_released_manual_still_run(file, tmp_path, monkeypatch
 
 @pytest.mark.parametrize("name", ["encoder", "gpt", "seq2seq"])
 @pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize("release", ["0.2.0", "0.3.0", "0.4.0"])
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0", "0.4.0", "0.5.0"])
 def test_an_unedited_copy_of_a_released_model_file_equals_our_model(release, name, packed, path):
     ours = load(HERE / f"{release}.pt.xz")["models"][name]["model"]
     kind = runpy.run_path(str(HERE / f"{release}/models/{name}.py"))[type(ours).__name__]
