@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable
 from functools import partial
-from unittest import mock
 
 import torch
 import transformers
@@ -24,7 +23,6 @@ from benchmarks.harness import (
 )
 from maskedlayers import skip_padding, token_positions
 from maskedlayers.convert import from_transformers
-from maskedlayers.skipping import plan
 
 SIZES = {"hidden_size": 384, "num_hidden_layers": 6, "attn_implementation": "sdpa"}
 SORTED = {f"sorted into {groups} groups": groups for groups in (4, 8, 16)}
@@ -38,11 +36,10 @@ def bert(dropout: float = 0.0) -> nn.Module:
     return transformers.BertForSequenceClassification(config)
 
 
-def qwen3() -> nn.Module:
-    heads = {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 64}
-    config = transformers.Qwen3Config(
-        vocab_size=16_000, intermediate_size=1152, use_cache=False, **heads, **SIZES
-    )
+def qwen3(dim: int = 384, depth: int = 6, kv_heads: int = 2) -> nn.Module:
+    heads = {"num_attention_heads": dim // 64, "num_key_value_heads": kv_heads, "head_dim": 64}
+    sizes = SIZES | {"hidden_size": dim, "num_hidden_layers": depth, "intermediate_size": 3 * dim}
+    config = transformers.Qwen3Config(vocab_size=16_000, use_cache=False, **heads, **sizes)
     return transformers.Qwen3ForCausalLM(config)
 
 
@@ -70,9 +67,11 @@ def contenders(
     train: bool,
     convert: bool = False,
     groups: bool = True,
+    min_slots: int | None = None,
 ) -> Draw:
     """In training the model gives its loss, and otherwise its logits. Sorting is not timed."""
-    ours, is_decoder = skip_padding(copy.deepcopy(model)), model.can_generate()
+    ours = skip_padding(copy.deepcopy(model), min_slots=min_slots)
+    is_decoder = model.can_generate()
     converted = from_transformers(model) if convert else None
 
     def run(model: nn.Module, *batches: Batch) -> Work:
@@ -114,6 +113,8 @@ def large() -> None:
         model = transformers.BertForSequenceClassification(transformers.BertConfig())
         draw = contenders(model, partial(skewed_mask, 128, 512), train=train)
         race(f"BERT of 12 layers and dim 768 with dropout 0.1, 128 x 512 skewed, {mode}", draw)
+        draw = contenders(qwen3(1024, 12, 8), partial(skewed_mask, 64, 512), train=train)
+        race(f"Qwen3 of 12 layers and dim 1,024, 64 x 512 skewed, {mode}", draw)
 
 
 def threshold() -> None:
@@ -121,9 +122,9 @@ def threshold() -> None:
     model = transformers.BertForSequenceClassification(transformers.BertConfig())
     for rows in (32, 48, 64, 96, 128, 192) if AUTOCAST else (8, 12, 16, 24, 32):
         for train, mode in MODES.items():
-            draw = contenders(model, partial(skewed_mask, rows, 256), train=train, groups=False)
-            with mock.patch.object(plan, "is_worth_packing", lambda x: True):
-                race(f"BERT-base, {rows} x 256 skewed, always packed, {mode}", draw)
+            masks = partial(skewed_mask, rows, 256)
+            draw = contenders(model, masks, train=train, groups=False, min_slots=0)
+            race(f"BERT-base, {rows} x 256 skewed, always packed, {mode}", draw)
 
 
 def others() -> None:

@@ -25,7 +25,7 @@ def seed():
 def force(path, patch):
     """Run tiny inputs as they are, as large ones run, as under capture, or with `max_tokens`."""
     if path == "large":
-        for costs in ("CPU_COSTS", "ACCELERATOR_COSTS", "CUDNN_COSTS"):
+        for costs in ("CPU_COSTS", "ACCELERATOR_COSTS", "HALF_COSTS", "CUDNN_COSTS"):
             patch.setattr(buckets, costs, buckets.Costs(0, 32))
         patch.setattr(reductions, "_LONG", 0)
         patch.setattr(ragged, "_LONG", 0)

@@ -1,10 +1,13 @@
 """Changing a model's classes, and keeping the change only if the model still gives its results."""
 
+import operator
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from torch import nn
 
+from maskedlayers.core.checks import check_sizes
+from maskedlayers.core.runtime.devices import compiles_each_shape
 from maskedlayers.skipping import habits, roles, self_check, trust
 from maskedlayers.skipping.classes import give_role, head_of, is_changed, take_role
 from maskedlayers.skipping.habits import Obstacle
@@ -14,7 +17,7 @@ Model = TypeVar("Model", bound=nn.Module)
 _CONVERTIBLE = {"mpnet": "MPNet", "t5": "T5"}  # Those of the refused models that we can convert.
 
 
-def skip_padding(model: Model, enabled: bool = True) -> Model:
+def skip_padding(model: Model, enabled: bool = True, *, min_slots: int | None = None) -> Model:
     """Make a transformers `model`, or those inside a module, skip the padding. Returns `model`.
 
     Outputs at real tokens, losses and gradients stay the model's own, and so do its names, its
@@ -24,12 +27,19 @@ def skip_padding(model: Model, enabled: bool = True) -> Model:
     The model is run on a few tokens with and without the change, and is left as it was if this
     raises. `enabled=False` undoes the change.
 
+    A batch that is too small to keep an accelerator busy runs as before. `min_slots` replaces our
+    estimate of that size, on any device: only a batch of at least so many slots, which are its rows
+    times its padded length, then skips its padding. Each call of this function sets it anew.
+
     >>> from transformers import BertConfig, BertModel
     >>> bert = skip_padding(BertModel(BertConfig(hidden_size=12, num_hidden_layers=1)))
     >>> mask = torch.tensor([[1, 1, 1, 1], [1, 0, 0, 0]])
     >>> bert(input_ids=7 * mask, attention_mask=mask).last_hidden_state.shape
     torch.Size([2, 4, 12])
     """
+    if min_slots is not None:
+        check_sizes(0, min_slots=min_slots)
+        min_slots = operator.index(min_slots)
     if not enabled and isinstance(model, nn.Module):
         for part in filter(is_changed, model.modules()):
             take_role(part)
@@ -47,6 +57,9 @@ def skip_padding(model: Model, enabled: bool = True) -> Model:
                 _check_model(each)
                 _change(each, undo)
         undo.pop_all()
+    for part in model.modules():
+        if hasattr(part, "_min_slots"):
+            vars(part)["_min_slots"] = min_slots
     return model
 
 
@@ -123,6 +136,8 @@ def _check_model(model: Any) -> None:
         )
     if model._supports_sdpa and (obstacle := habits.obstacle_in_attention(model)):
         raise _refusal_for(model, [obstacle])
+    if compiles_each_shape(model.device):
+        raise _refusal_for(model, [habits.obstacle_in_device(model.device)])
     if any(weight.is_meta for weight in model.parameters()):
         raise ValueError(
             f"this {name} is offloaded or on the meta device. Call skip_padding once the weights "

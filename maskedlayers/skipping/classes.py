@@ -36,7 +36,7 @@ def give_role(module: nn.Module, role: Role) -> None:
 
 def take_role(module: nn.Module) -> None:
     module.__class__ = _without_role(type(module))
-    for name in ("_checked_parts", "_padding_trial"):
+    for name in ("_checked_parts", "_padding_trial", "_min_slots"):
         vars(module).pop(name, None)
 
 
@@ -94,7 +94,8 @@ def _members_of_a_model(kind: Any) -> dict[str, Any]:
             return loss
         return functools.update_wrapper(functools.partial(roles.language_loss, loss), loss)
 
-    members = {"_padding_trial": None, "set_output_embeddings": set_output_embeddings}
+    members: dict[str, Any] = {"_padding_trial": None, "_min_slots": None}
+    members["set_output_embeddings"] = set_output_embeddings
     if habits.is_stock(kind) and isinstance(
         inspect.getattr_static(kind, "loss_function"), property
     ):

@@ -172,6 +172,12 @@ _NEED_EVERY_SLOT = {
 }
 
 
+def obstacle_in_device(device: torch.device) -> Obstacle:
+    """For one that `compiles_each_shape`."""
+    cause = f"the device '{device.type}' would compile it anew for each number of real tokens"
+    return Obstacle("device", cause, "Pad to a few fixed lengths instead.")
+
+
 def obstacle_in_attention(model: Any) -> Obstacle | None:
     if (attention := model.config._attn_implementation) == "sdpa":
         return None

@@ -9,20 +9,12 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from maskedlayers.core.runtime.devices import compiles_each_shape
 from maskedlayers.core.runtime.modes import can_wait_for
 from maskedlayers.skipping import habits, trust
 from maskedlayers.skipping.habits import Arguments, Obstacle
 from maskedlayers.skipping.packing import Packing
-
-# A GPU that waits for its launches is only slowed down by packing. So a layer packs only if its
-# padded batch would take the device longer than a packed one takes the host. These figures are
-# fitted to BERT and Qwen3 on an H100.
-_HOST_SECONDS = 2e-3  # To launch one packed layer.
-_HALF_FLOPS = 650e12  # The rate of matrix products in half precision or TF32.
-_FLOAT32_FLOPS = 40e12
-_SECONDS_PER_FEATURE = 45e-12  # For all else that a layer does with one number of its input.
-_H100_MULTIPROCESSORS = 132
-_OTHER_DEVICE_SHARE = 0.05  # Of an H100's speed, for an accelerator without CUDA. It is a guess.
+from maskedlayers.skipping.threshold import is_worth_packing
 
 # The kinds of obstacle that each model has warned of.
 _warned: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
@@ -52,21 +44,6 @@ class Trial:
     warned: set[str] = field(default_factory=set)
     dtypes: set[torch.dtype] = field(default_factory=set)
     """Those of the autocasts under which its layers ran."""
-
-
-def is_worth_packing(x: Tensor) -> bool:
-    """Whether layers with this input, (batch, time, dim), keep their device busy."""
-    if x.is_cpu:
-        return True
-    share, is_half = _OTHER_DEVICE_SHARE, x.element_size() <= 2
-    if x.is_cuda:
-        multiprocessors = torch.cuda.get_device_properties(x.device).multi_processor_count
-        share = multiprocessors / _H100_MULTIPROCESSORS
-        is_half |= getattr(torch.backends.cuda.matmul, "fp32_precision", None) == "tf32"
-    rate = _HALF_FLOPS if is_half or torch.is_autocast_enabled(x.device.type) else _FLOAT32_FLOPS
-    weights = 12 * x.shape[-1] ** 2  # As in BERT's layer. Real ones may be sharded or quantized.
-    seconds = 2 * weights * x.shape[:-1].numel() / rate + x.shape.numel() * _SECONDS_PER_FEATURE
-    return seconds / share >= _HOST_SECONDS
 
 
 class Plan:
@@ -99,9 +76,9 @@ class Plan:
         """Among the new tokens. A decoding step has only one, which is not worth a wait to read."""
         if self.shape is None or self.shape[1] == 1:
             return False
-        if self.request.mask is None:
+        if (mask := self.request.mask) is None:
             return self._pairs is not None and habits.hides_a_token(self._pairs)
-        return not self.request.mask[:, -self.shape[1] :].all()
+        return compiles_each_shape(mask.device) or not mask[:, -self.shape[1] :].all()
 
     def packs(self, layer: Any, names: tuple[str, ...], given: Arguments) -> bool:
         """Whether `layer` is to run on the packed row. `names` are its parameters."""
@@ -133,9 +110,17 @@ class Plan:
         _, given = self.request.calls[-1]
         if self.request.mask is None and given.get(habits.MASK) is not None:
             self._pairs = pairs if isinstance(pairs, Tensor) and pairs.ndim == 4 else None
-        self.is_declined = not (is_worth_packing(x) if self.trial is None else self.trial.packs)
-        if self.trial is not None and torch.is_autocast_enabled(x.device.type):
+        if compiles_each_shape(x.device):
+            self._warn(habits.obstacle_in_device(x.device))
+        self.is_declined = x.is_meta or compiles_each_shape(x.device) or not self._is_large(x)
+        if self.trial is not None and not x.is_meta and torch.is_autocast_enabled(x.device.type):
             self.trial.dtypes.add(torch.get_autocast_dtype(x.device.type))
+
+    def _is_large(self, x: Tensor) -> bool:
+        if self.trial is not None:
+            return self.trial.packs
+        least = self.stack._min_slots
+        return is_worth_packing(x) if least is None else x.shape[:2].numel() >= least
 
     @cached_property
     def _obstacle_in_request(self) -> Obstacle | None:

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils.prune import BasePruningMethod
 
 from maskedlayers.calling.parts import is_per_token
-from maskedlayers.core.runtime.hooks import home_of, is_altered, kind_of, watching_hooks
+from maskedlayers.core.runtime.hooks import home_of, is_altered, kind_of, parts_of, watching_hooks
 from maskedlayers.core.runtime.internals import inside_compile, is_compiled_in_place
 from maskedlayers.skipping.habits import Obstacle
 
@@ -27,13 +27,12 @@ _FILES = {
 _PER_TOKEN_FILES = {f"{at}.{name}" for at, names in _FILES.items() for name in names.split()}
 # transformers writes these anew in each model's file.
 _PER_TOKEN_ENDINGS = ("RMSNorm.forward", "LayerNorm.forward", "MLP.forward")
-_HOLDERS = ("ParameterDict", "ParameterList", "BufferDict")
 
 
 def own_parts(layer: nn.Module) -> tuple[str, ...]:
     """The names of the model's own code in a layer. The self-check is about to vouch for that."""
     homes = {home_of(kind) for kind in type(layer).__mro__ if kind is not nn.Module}
-    forwards = (type(part).forward for part in _parts(layer))
+    forwards = (type(part).forward for part in parts_of(layer))
     own = (f for f in forwards if home_of(f) in homes or home_of(f).startswith("transformers"))
     return tuple(map(_name_of, own))
 
@@ -41,7 +40,7 @@ def own_parts(layer: nn.Module) -> tuple[str, ...]:
 def obstacles_in(layer: Any) -> Iterator[Obstacle]:
     """Those among the parts of a changed layer."""
     checked = list(layer._checked_parts)
-    for part in _parts(layer):
+    for part in parts_of(layer):
         if is_compiled_in_place(part) or inside_compile(part) is not None:
             yield Obstacle("compiled", "is compiled", part=part, is_quiet=True)
             continue
@@ -58,14 +57,6 @@ def obstacles_in(layer: Any) -> Iterator[Obstacle]:
         elif is_altered(part) and not _has_ligers_forward(part):
             fix = "Offloading and kernelize do that."
             yield Obstacle("forward", "has had its forward replaced", fix, part)
-
-
-def _parts(module: nn.Module) -> Iterator[nn.Module]:
-    """All that lies inside, except what holds or changes only weights."""
-    for name, part in module.named_children():
-        if name != "parametrizations" and type(part).__name__ not in _HOLDERS:
-            yield part
-            yield from _parts(part)
 
 
 def _name_of(forward: Any) -> str:

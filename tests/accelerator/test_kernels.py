@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import maskedlayers as ml
-from maskedlayers.core.attention import sdpa
+from maskedlayers.core.attention import buckets, sdpa
 from maskedlayers.core.runtime.devices import upload
 from maskedlayers.functional import ctc_loss
 from maskedlayers.models import GPT
@@ -50,6 +50,20 @@ def test_nor_is_one_after_a_cached_past(accelerator):
         chunks = [layer(chunk, cache=cache) for chunk in x.split(64, 1)]
     close(torch.cat(chunks, 1), layer(x))
     assert [(call.query[2], call.key[2]) for call in counts.sdpa[1:]] == [(80, 128), (80, 208)]
+
+
+@pytest.mark.parametrize(("cudnn", "least", "most"), [(False, 0.4, 0.7), (True, 0.9, 1.1)])
+def test_half_precision_computes_most_padded_scores_only_for_cudnn(
+    cudnn, least, most, accelerator, monkeypatch
+):
+    monkeypatch.setattr(buckets, "prefers_cudnn", lambda device: cudnn)
+    lengths = torch.linspace(96, 512, 32).long()  # They need 41% of the scores.
+    v = torch.empty(0, dtype=torch.half, device=accelerator)
+    sequences = ml.Layout(ml.lengths_to_mask(lengths)).to(accelerator).sequences
+    for dim in (384, 768):
+        planned, _ = buckets.plan_buckets(v, dim, sequences, sequences)
+        parts = planned.split(torch.empty(sequences.size, device=accelerator))
+        assert least < sum(part.numel() * part.shape[1] for part in parts) / (32 * 512**2) < most
 
 
 @pytest.mark.parametrize("options", [{}, {"num_kv_heads": 1}, {"num_kv_heads": 1, "window": 20}])

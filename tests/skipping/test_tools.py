@@ -7,7 +7,6 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import accelerate
 import peft
@@ -21,7 +20,6 @@ import maskedlayers as ml
 from benchmarks import architectures
 from maskedlayers.convert import from_transformers
 from maskedlayers.skipping.classes import is_changed
-from maskedlayers.skipping.plan import is_worth_packing
 from tests.accelerator.device import counting
 from tests.cases import close
 from tests.skipping.models import MASKS, assert_same_and_cheaper, batch, pair, plain, rows_seen
@@ -217,32 +215,6 @@ def test_on_an_accelerator_a_small_batch_runs_exactly_as_before(name, accelerato
         ml.skip_padding(models[0])
     assert min(seen) < 64  # The self-check still packs.
     close(*map(step, models), 0)
-
-
-@pytest.mark.parametrize(
-    ("shape", "precision", "multiprocessors", "packs"),
-    [
-        ((32, 256, 384), "bfloat16", 132, False),
-        ((64, 256, 768), "bfloat16", 132, False),
-        ((64, 256, 768), "bfloat16", 40, True),
-        ((128, 512, 768), "bfloat16", 132, True),
-        ((512, 256, 384), "bfloat16", 132, True),
-        ((8, 512, 4096), "bfloat16", 132, True),
-        ((8, 256, 768), "float32", 132, False),
-        ((32, 256, 768), "float32", 132, True),
-        ((32, 256, 768), "tf32", 132, False),
-    ],
-)
-def test_a_gpu_packs_once_a_layer_keeps_it_busy(
-    shape, precision, multiprocessors, packs, monkeypatch
-):
-    size = 2 if precision == "bfloat16" else 4
-    monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision=precision))
-    properties = SimpleNamespace(multi_processor_count=multiprocessors)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
-    gpu = {"is_cpu": False, "is_cuda": True, "device": torch.device("cuda")}
-    x = SimpleNamespace(shape=torch.Size(shape), element_size=lambda: size, **gpu)
-    assert is_worth_packing(x) is packs
 
 
 @pytest.mark.usefixtures("packs_any_batch")

@@ -134,6 +134,18 @@ def test_peft_can_train_whole_layers_of_a_stack_and_refuses_our_convolution():
         peft.get_peft_model(stack(), peft.LoraConfig(target_modules=["0"]))
 
 
+@pytest.mark.parametrize("kind", [peft.LoraConfig, peft.IA3Config, peft.VeraConfig])
+def test_an_adapter_on_a_linear_layer_of_a_stack_skips_the_padding(kind):
+    options = {"feedforward_modules": []} if kind is peft.IA3Config else {}
+    stack, x, seen = ml.MaskedSequential(nn.Linear(8, 8)), torch.randn(5, 7, 8), []
+    tuned = peft.get_peft_model(stack, kind(target_modules=["0"], **options))
+    with nn.modules.module.register_module_forward_pre_hook(
+        lambda part, args: seen.append(args[0].shape) if type(part) is nn.Linear else None
+    ):
+        tuned(x, HOLES)
+    assert {shape[:2] for shape in seen} == {(1, int(HOLES.sum()))}
+
+
 def test_pools_have_forward_derivatives():
     x = torch.randn(5, 7, 8).double().requires_grad_()
     pool = ml.MaskedStatsPool()

@@ -12,7 +12,7 @@ from maskedlayers.core.attention import kernel
 from maskedlayers.core.attention.scoring import Grid, Scoring
 from maskedlayers.core.attention.sdpa import safe_width
 from maskedlayers.core.batch.sequences import Sequences, equal_groups
-from maskedlayers.core.runtime.devices import recurring
+from maskedlayers.core.runtime.devices import prefers_cudnn, recurring
 
 
 class Costs(NamedTuple):
@@ -25,7 +25,9 @@ class Costs(NamedTuple):
 
 CPU_COSTS = Costs(call=1_000_000, move=32)
 ACCELERATOR_COSTS = Costs(call=100_000_000, move=64)  # The best of those timed on an H100.
-# In half precision, SDPA runs in cuDNN, and each new shape costs 40 to 700 ms there.
+# An estimate. In half precision, a T4's attention has about half the rate of that one in float32.
+HALF_COSTS = Costs(call=50_000_000, move=64)
+# Where SDPA runs in cuDNN, each new shape costs 40 to 700 ms.
 CUDNN_COSTS = Costs(call=10_000_000_000, move=256)
 _MOST_SLOTS = 8  # For each real token, so that memory follows the real tokens on any device.
 
@@ -46,7 +48,7 @@ def plan_buckets(
     v: Tensor, dim: int, queries: Sequences, keys: Sequences, reach: int | None = None
 ) -> tuple["Buckets", "Buckets"]:
     """Those of the queries and of the keys, for values like `v` and heads `dim` wide together."""
-    costs = CPU_COSTS if v.is_cpu else ACCELERATOR_COSTS if v.element_size() > 2 else CUDNN_COSTS
+    costs = _costs_for(v)
 
     def plan() -> tuple[Buckets, Buckets]:
         groups = _cheapest_groups(queries, keys, dim, reach or keys.width, costs)
@@ -54,6 +56,14 @@ def plan_buckets(
         return buckets, buckets if keys is queries else Buckets(keys, groups)
 
     return queries.memo(("buckets", dim, reach, costs, keys is queries), plan, keys.tolist())
+
+
+def _costs_for(v: Tensor) -> Costs:
+    if v.is_cpu:
+        return CPU_COSTS
+    if v.element_size() > 2:
+        return ACCELERATOR_COSTS
+    return CUDNN_COSTS if prefers_cudnn(v.device) else HALF_COSTS
 
 
 class Buckets:

@@ -54,6 +54,8 @@ def _suits_a_bound(sequences: Sequences) -> bool:
 def _takes_options(head_dim: int, scoring: Scoring) -> bool:
     if TORCH_VERSION < _FIRST_TORCH or scoring.bias is not None or scoring.dropout == 1:
         return False
+    if scoring.dropout and _is_replaced():
+        return False
     # Consumer GPUs have no backward pass for heads of 193 to 224, nor for wider ones with dropout.
     return head_dim <= 192 or (head_dim > 224 and not scoring.dropout)
 
@@ -121,3 +123,9 @@ def _has_kernel(device: torch.device) -> bool:
 @compiled_as_constant
 def _is_switched_on() -> bool:
     return torch.backends.cuda.flash_sdp_enabled()
+
+
+@compiled_as_constant
+def _is_replaced() -> bool:
+    """Whether the user has activated FlashAttention 3 or 4, which have no dropout."""
+    return torch.nn.attention.current_flash_attention_impl() is not None

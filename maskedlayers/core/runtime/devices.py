@@ -1,7 +1,18 @@
-"""Getting values to a device, and giving its libraries shapes that they have seen before."""
+"""Kinds of device, getting values to one, and giving it shapes that it has seen before."""
 
 import torch
 from torch import Tensor
+
+
+def compiles_each_shape(device: torch.device) -> bool:
+    """Whether it records a graph for each shape, which reading a value would cut short."""
+    return device.type in ("xla", "tpu", "lazy")
+
+
+def prefers_cudnn(device: torch.device) -> bool:
+    """Whether SDPA in half precision goes to cuDNN. AMD's GPUs have such numbers too."""
+    is_nvidias = device.type == "cuda" and not torch.version.hip
+    return is_nvidias and torch.cuda.get_device_properties(device).major in (9, 10)
 
 
 def upload(values: Tensor, device: torch.device) -> Tensor:

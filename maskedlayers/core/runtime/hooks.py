@@ -1,6 +1,6 @@
 """Whether somebody else's code would see what a module is given: a hook, or a patch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from torch import nn
 
@@ -14,6 +14,7 @@ _FORWARDS = {
 }
 # transformers leaves its hooks behind once it has been asked for hidden states. They only record.
 _RECORDER = "transformers.utils.output_capturing"
+_HOLDERS = ("ParameterDict", "ParameterList", "BufferDict")  # The last is peft's.
 
 
 def kind_of(module: nn.Module) -> type[nn.Module]:
@@ -48,5 +49,13 @@ def is_altered(module: nn.Module) -> bool:
 
 
 def is_watched(module: nn.Module) -> bool:
-    """Whether it `is_altered`, or any module inside it is."""
-    return any(map(is_altered, module.modules())) if module._modules else is_altered(module)
+    """Whether it `is_altered`, or any of its `parts_of` is."""
+    return is_altered(module) or (bool(module._modules) and any(map(is_altered, parts_of(module))))
+
+
+def parts_of(module: nn.Module) -> Iterator[nn.Module]:
+    """All that lies inside, except what holds or changes only weights, and so sees no tokens."""
+    for name, part in module.named_children():
+        if name != "parametrizations" and type(part).__name__ not in _HOLDERS:
+            yield part
+            yield from parts_of(part)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
+from maskedlayers.core.runtime.devices import compiles_each_shape
 from maskedlayers.core.runtime.internals import (
     has_fake_mode,
     has_graph_task,
@@ -14,9 +15,6 @@ from maskedlayers.core.runtime.internals import (
 # As a string, the version of a nightly or a release candidate sorts before its release.
 TORCH_VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
 COMPILES_UNKNOWN_SIZES = TORCH_VERSION >= (2, 13)
-
-# These devices record a graph, which reading a value would cut short.
-_LAZY_DEVICES = ("xla", "lazy")
 
 
 def is_traced() -> bool:
@@ -65,7 +63,7 @@ def is_readable(x: Tensor) -> bool:
 
 def can_wait_for(x: Tensor) -> bool:
     """Whether Python may read `x`, if need be by waiting for its device."""
-    return has_values(x) and x.device.type not in _LAZY_DEVICES and not is_capturing(x.device)
+    return has_values(x) and not compiles_each_shape(x.device) and not is_capturing(x.device)
 
 
 def can_skip(mask: Tensor) -> bool:

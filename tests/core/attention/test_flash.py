@@ -123,6 +123,14 @@ def test_what_the_kernel_cannot_do_takes_the_other_way(options, flash_calls, dev
     assert out.isfinite().all() and flash_calls == []
 
 
+def test_dropout_takes_the_other_way_once_flash_3_is_active(flash_calls, device, monkeypatch):
+    monkeypatch.setattr(torch.nn.attention, "current_flash_attention_impl", lambda: "FA3")
+    layer = ml.SelfAttention(16, 2, dropout=0.3).to(device, torch.half)
+    x, mask = torch.randn(5, 7, 16).to(device, torch.half), HOLES.to(device)
+    assert layer(x, mask).isfinite().all() and flash_calls == []
+    assert layer.eval()(x, mask).isfinite().all() and len(flash_calls) == 1
+
+
 def test_a_sequence_without_a_context_takes_the_other_way(flash_calls, device):
     layer, x = (
         ml.CrossAttention(16, 2).to(device, torch.half),
