@@ -4,7 +4,7 @@ DEVICE ?= cpu
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q
 
-.PHONY: help demo test test-quick test-hub test-package lint docs bench audit
+.PHONY: help demo test test-quick test-weekly test-hub test-package lint docs bench audit
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "  make %-14s %s\n", $$1, $$2 }'
@@ -19,6 +19,9 @@ test: $(VENV)/.dev ## Run the tests, the doctests, the docs' code and the exampl
 
 test-quick: $(VENV)/.dev ## Run the tests of eager mode on their main path, in about a minute
 	$(PYTEST) -n auto --maxprocesses 4 --dist worksteal --quick
+
+test-weekly: $(VENV)/.dev ## Compile and export each layer on its own, and train the slow examples
+	$(PYTEST) -n auto --maxprocesses 4 --dist worksteal -m weekly
 
 test-hub: $(VENV)/.dev ## Compare with published models (downloads about 3 GB)
 	$(PYTEST) -m hub

@@ -351,6 +351,7 @@ def results(run, layer, x):
     """The output of `run(x)`, and the gradients of a fixed mix of it."""
     x = x.detach().requires_grad_(x.is_floating_point())
     out = run(x)
+    out = torch.cat([each.flatten() for each in out]) if isinstance(out, tuple) else out
     leaves = {name: t for name, t in [("x", x), *layer.named_parameters()] if t.requires_grad}
     mix = torch.arange(out.numel(), dtype=torch.float64).cos().reshape(out.shape).to(out)
     gradients = torch.autograd.grad(out, list(leaves.values()), mix)

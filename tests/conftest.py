@@ -17,11 +17,6 @@ collect_ignore_glob = ["released/[0-9]*/*"]  # Programs, which test_released.py 
 PATHS = ["small", "large", "static", "bounded"]
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 def force(path, patch):
     """Run tiny inputs as they are, as large ones run, as under capture, or with `max_tokens`."""
     if path == "large":
@@ -113,13 +108,22 @@ def is_quick(item):
     return options.get("path", PATHS[0]) == PATHS[0] and not SLOW.search(item.nodeid)
 
 
+def is_telling_on_a_device(item):
+    """On the simulated one, which is slow, the other kinds of batch would run the same lines."""
+    options = item.callspec.params if hasattr(item, "callspec") else {}
+    is_plainer = options.get("padding") in ("right", "left") or options.get("packing") == "full"
+    return not (is_plainer and "path" in options)
+
+
 def pytest_collection_modifyitems(config, items):
     """The simulated device has a process to itself, which accelerator/test_suite.py starts."""
 
     def belongs(item):
         fixtures = getattr(item, "fixturenames", ())
         if config.getoption("accelerator"):
-            return "accelerator" in fixtures or "device" in fixtures
+            return "accelerator" in fixtures or (
+                "device" in fixtures and is_telling_on_a_device(item)
+            )
         return "accelerator" not in fixtures and (not config.getoption("quick") or is_quick(item))
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])

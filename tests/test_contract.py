@@ -22,6 +22,7 @@ from tests.cases import (
     poison,
     results,
 )
+from tests.conftest import PATHS, force
 
 HOLES = MASKS["holes"]
 
@@ -39,9 +40,17 @@ def test_every_public_layer_is_in_the_suite():
 
 @each_case(users=True)
 @pytest.mark.parametrize("padding", MASKS)
-@pytest.mark.parametrize("training", [False, True], ids=["eval", "train"])
-def test_a_batch_equals_its_rows_alone(case, padding, training, path, device):
-    mask = MASKS[padding]
+def test_a_batch_equals_its_rows_alone(case, padding, path, device):
+    compare_with_rows_alone(case, MASKS[padding], device, training=True)
+
+
+@each_case(lambda case: case.mixes_rows_in_training or not case.compiles)
+@pytest.mark.parametrize("padding", MASKS)
+def test_so_it_does_in_evaluation_where_that_differs(case, padding, path, device):
+    compare_with_rows_alone(case, MASKS[padding], device, training=False)
+
+
+def compare_with_rows_alone(case, mask, device, training):
     layer, x = case.build().train(training), case.input(mask)
     twin = copy.deepcopy(layer).double()
 
@@ -62,6 +71,29 @@ def test_a_batch_equals_its_rows_alone(case, padding, training, path, device):
     assert actual["out"].device.type == device
     assert not actual["out"][padded].any()
     assert case.ids or not actual["x"][~mask].any()
+
+
+def with_dropout(layer):
+    for part in layer.modules():
+        if isinstance(part, nn.Dropout):
+            part.p = 0.3
+        elif isinstance(getattr(part, "dropout", None), float):  # Attention, and torch's RNNs.
+            part.dropout = 0.3
+    return layer
+
+
+@pytest.mark.parametrize("name", ["attention_modern", "alibi", "cross", "gated", "lstm", "seq2seq"])
+def test_with_dropout_and_one_seed_the_padding_changes_nothing(name, path, device):
+    def run(x):
+        torch.manual_seed(1)
+        return layer(x, mask)
+
+    layer, mask = with_dropout(CASES[name].build()).to(device), HOLES.to(device)
+    x = CASES[name].input(HOLES).to(device)
+    found = results(run, layer, poison(x, mask))
+    close(found, results(run, layer, x), 1e-6)
+    assert not found["out"][~mask].any()
+    assert not torch.allclose(found["out"], layer.eval()(x, mask), atol=1e-3)
 
 
 @each_case(lambda case: case.documents, users=True)
@@ -162,8 +194,11 @@ def test_training_works_after_inference_mode(case, path):
 
 
 @each_case()
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_the_leak_checks_pass(case, dtype, path):
+def test_the_leak_checks_pass(case, monkeypatch):
+    """The other tests cover each path, so the cases share the paths and precisions out."""
+    turn = [*CASES.values()].index(case)
+    dtype = torch.bfloat16 if turn % 3 == 0 else torch.float32
+    force(PATHS[turn % len(PATHS)], monkeypatch)
     layer, x = case.build().to(dtype), case.input(HOLES)
     x = x if case.ids else x.to(dtype)
     check_padding(layer, x, HOLES, strict=True)

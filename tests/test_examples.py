@@ -99,8 +99,15 @@ def test_the_encoder_reads_files_as_users_save_them(run, tmp_path):
             run("train_encoder", "--text", *files)
 
 
-def test_the_gpt_learns_its_toy_task(run):
-    assert percentages(run("train_gpt"))[0] >= 99
+@pytest.mark.weekly
+@pytest.mark.parametrize("name", ["train_gpt", "train_seq2seq"])
+def test_it_learns_its_toy_task(name, run):
+    assert percentages(run(name))[0] >= 99
+
+
+@pytest.mark.parametrize("name", ["train_gpt", "train_seq2seq"])
+def test_after_a_few_steps_it_reports_that_it_has_not_learned_it(name, run):
+    assert percentages(run(name, "--steps", 3))[0] < 50
 
 
 def test_the_gpt_trains_on_chinese_and_keeps_its_weights(run, tmp_path):
@@ -170,10 +177,6 @@ def test_fine_tuning_with_skip_padding_checks_itself_and_trains(run, tmp_path):
     )
     out = run("finetune_skipping", "--model", tmp_path, "--steps", 2)
     assert 0 < percentages(out)[0] < 50 and "Held-out accuracy" in out
-
-
-def test_the_encoder_decoder_learns_its_toy_task(run):
-    assert percentages(run("train_seq2seq"))[0] >= 99
 
 
 def test_live_streams_equal_the_offline_result(run):

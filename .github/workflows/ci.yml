@@ -50,5 +50,7 @@ jobs:
           sed -i -E 's/^(torch|transformers|accelerate|peft|sentence-transformers|onnxscript)==.*/\1/'
           requirements-dev.txt
       - run: make test
+      - run: make test-weekly
+        if: ${{ github.event_name == 'schedule' && !cancelled() }}
       - run: make audit
         if: ${{ !cancelled() }}

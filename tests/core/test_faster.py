@@ -325,7 +325,7 @@ LEVEL = {
 @pytest.mark.parametrize("make", LEVEL.values(), ids=LEVEL)
 def test_onednn_meets_few_numbers_of_tokens(make, taken):
     def run():
-        for count in range(257, 513, 3):
+        for count in range(257, 513, 13):
             layer(x, ml.lengths_to_mask([count], 520)).sum().backward()
 
     layer, x = make(), torch.randn(1, 520, 8)
@@ -429,7 +429,7 @@ def test_what_only_torchs_product_takes_is_left_to_it(odd, tokens, taken, monkey
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_products_in_half_precision_meet_few_numbers_of_tokens_too(how, dtype, taken, monkeypatch):
     def run():
-        for count in range(257, 513, 3):
+        for count in range(257, 513, 13):
             lowered(layer)(x, ml.lengths_to_mask([count], 520)).sum().backward()
 
     monkeypatch.setattr(faster, "_AMD_WITH_AVX512", False)

@@ -1,4 +1,8 @@
-"""What a release saved still loads, and gives the same outputs."""
+"""What a release saved still loads, and gives the same outputs.
+
+Every release's saved files are here. The programs of the manual and the files of the models are
+those of the last release, and of an older one only where they use the package in another way.
+"""
 
 import io
 import lzma
@@ -145,7 +149,7 @@ def test_the_programs_of_a_released_manual_still_run(file, tmp_path, monkeypatch
 
 @pytest.mark.parametrize("name", ["encoder", "gpt", "seq2seq"])
 @pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize("release", ["0.2.0", "0.3.0", "0.4.0", "0.5.0"])
+@pytest.mark.parametrize("release", ["0.2.0", "0.5.0"])
 def test_an_unedited_copy_of_a_released_model_file_equals_our_model(release, name, packed, path):
     ours = load(HERE / f"{release}.pt.xz")["models"][name]["model"]
     kind = runpy.run_path(str(HERE / f"{release}/models/{name}.py"))[type(ours).__name__]

@@ -10,7 +10,14 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 import maskedlayers as ml
 from maskedlayers.core.runtime import modes
 from tests.cases import CASES, MASKS, USERS, close, each_case, masks, needs_jit, poison, results
-from tests.toolchain.tracing import OTHER_SIZES, dynamic, export, in_onnx_runtime
+from tests.toolchain.tracing import (
+    OTHER_SIZES,
+    dynamic,
+    each_group,
+    export,
+    in_onnx_runtime,
+    weekly,
+)
 
 pytestmark = pytest.mark.skipif(modes.TORCH_VERSION < (2, 7), reason="torch 2.6 cannot trace it")
 HOLES = MASKS["holes"]
@@ -41,8 +48,8 @@ def graph_of(run, *inputs):
     return [node for part in parts for node in part.graph.nodes]
 
 
-@each_case(lambda case: case.compiles)
-@pytest.mark.parametrize("built", ["inside", "outside"])
+@each_group(lambda case: case.compiles)
+@pytest.mark.parametrize("built", ["inside", weekly("outside")])
 def test_one_compiled_graph_is_right_for_every_mask(case, built):
     layer, counter = case.build(), CompileCounter()
     model = Bounded(layer) if built == "inside" else layer
@@ -60,8 +67,15 @@ MODELS |= {name: USERS[name] for name in ("copied_gpt", "copied_encoder", "subcl
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("where", ["cpu", "meta"])
-@pytest.mark.parametrize("wrap", [nn.Identity(), checkpoint_wrapper], ids=["bare", "checkpointed"])
+@pytest.mark.parametrize(
+    ("where", "wrap"),
+    [
+        ("cpu", checkpoint_wrapper),
+        weekly("cpu", nn.Identity()),
+        weekly("meta", checkpoint_wrapper),
+        ("meta", nn.Identity()),
+    ],
+)
 def test_a_graph_has_no_unknown_size_and_its_products_follow_the_bound(name, where, wrap):
     layer, x = MODELS[name].build().to(where), MODELS[name].input(HOLES).to(where)
     nodes = graph_of(Bounded(ml.MaskedSequential(wrap(layer))), x, HOLES.to(where))
@@ -74,7 +88,7 @@ def test_a_graph_has_no_unknown_size_and_its_products_follow_the_bound(name, whe
     assert ours == ({"maskedlayers.checked.default"} if where == "cpu" else set())
 
 
-@pytest.mark.parametrize("name", ["gpt", "copied_gpt"])
+@pytest.mark.parametrize("name", [weekly("gpt"), "copied_gpt"])
 def test_inductor_trains_with_a_few_bounds_and_refuses_too_many_tokens(name):
     def loss(tokens, mask, bound):
         return model(tokens, ml.Layout(mask, max_tokens=bound), target_mask=tokens > 3)
@@ -128,7 +142,7 @@ def test_the_other_layers_compile_with_graph_breaks(case):
     close(torch.compile(Bounded(layer), backend="aot_eager")(x, HOLES), layer(x, HOLES))
 
 
-@each_case(lambda case: case.compiles)
+@each_group(lambda case: case.compiles)
 def test_an_exported_program_runs_at_other_sizes(case):
     layer = case.build().eval()
     program = export(Bounded(layer), (case.input(HOLES), HOLES), dynamic_shapes=dynamic(layer))
@@ -141,11 +155,19 @@ def test_an_exported_program_runs_at_other_sizes(case):
 
 
 ONNX = ["gpt", "encoder", "stack", "llama_block", "group_norm", "last", "attention_pool", "lstm"]
+ONNX += ["cross", "copied_encoder"]
 
 
 @pytest.mark.skipif(not modes.COMPILES_UNKNOWN_SIZES, reason="this torch fixes more sizes")
-@pytest.mark.parametrize("name", [*ONNX, "cross", "copied_encoder"])
-@pytest.mark.parametrize(("bound", "rows"), [(20, 1), (None, 5)], ids=["fixed", "the mask's count"])
+@pytest.mark.parametrize(
+    ("name", "bound", "rows"),
+    [
+        ("stack", 20, 1),
+        ("lstm", 20, 1),
+        ("copied_encoder", None, 5),  # Without a bound, it takes the mask's count.
+        *(weekly(name, *each) for name in ONNX for each in ((20, 1), (None, 5))),
+    ],
+)
 def test_onnx_runtime_matches_at_other_sizes(name, bound, rows):
     case = (CASES | USERS)[name]
     layer, example = case.build().eval(), (case.input(HOLES[:rows]), HOLES[:rows].long())

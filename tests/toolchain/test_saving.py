@@ -56,13 +56,17 @@ def test_copies_and_files_give_the_same_results(case):
 
 @each_case(lambda case: list(case.make().parameters()))
 @pytest.mark.parametrize("ema", [False, True], ids=["swa", "ema with buffers"])
-def test_averaged_model(case, ema):
-    layer, x = case.build().eval(), case.input(HOLES)
-    options = {"multi_avg_fn": get_ema_multi_avg_fn(0.9), "use_buffers": True} if ema else {}
-    averaged = AveragedModel(layer, **options)
-    for _ in range(3):
+def test_an_averaged_model_is_the_model_with_the_mean_weights(case, ema):
+    first, second, mean = (case.build().eval() for _ in range(3))
+    options = {"multi_avg_fn": get_ema_multi_avg_fn(0.5), "use_buffers": True} if ema else {}
+    averaged, x = AveragedModel(first, **options), case.input(HOLES)
+    for layer in (first, second):
         averaged.update_parameters(layer)
-    close(averaged(x, HOLES), layer(x, HOLES))
+    names = first.state_dict() if ema else dict(first.named_parameters())
+    old, new = first.state_dict(), second.state_dict()
+    mean.load_state_dict(new | {name: (old[name] + new[name]) / 2 for name in names})
+    close(averaged(x, HOLES), mean(x, HOLES))
+    assert not torch.allclose(averaged(x, HOLES), second(x, HOLES), atol=1e-3)
 
 
 @each_case()

@@ -8,7 +8,7 @@ from functools import partial
 import onnxruntime
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounter
+from torch._dynamo.testing import CompileCounter, CompileCounterWithBackend
 from torch.utils.flop_counter import FlopCounterMode
 
 import maskedlayers as ml
@@ -27,11 +27,19 @@ from tests.cases import (
     results,
     running_sum,
 )
-from tests.toolchain.tracing import OTHER_SIZES, dynamic, export, in_onnx_runtime
+from tests.toolchain.tracing import (
+    GROUPS,
+    OTHER_SIZES,
+    dynamic,
+    each_group,
+    export,
+    in_onnx_runtime,
+    weekly,
+)
 
 HOLES = MASKS["holes"]
-traceable = each_case(lambda case: case.compiles)
-exportable = each_case(lambda case: case.exports)
+traceable = each_group(lambda case: case.compiles)
+exportable = each_group(lambda case: case.exports)
 
 
 @pytest.fixture(autouse=True)
@@ -39,29 +47,34 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-@traceable
-@pytest.mark.parametrize("dtype", [torch.bool, torch.long], ids=str)
-def test_compiled_outputs_and_gradients_match(case, dtype):
-    layer, x = case.build(), poison(case.input(HOLES), HOLES)
-    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
-    expected = results(lambda x: layer(x, HOLES), layer, x)
-    close(results(lambda x: compiled(x, HOLES.to(dtype)), layer, x), expected)
+def test_the_groups_hold_every_kind_of_layer_that_exports():
+    def kinds(cases):
+        return {type(part) for case in cases if case.exports for part in case.make().modules()}
+
+    missing = kinds(CASES.values()) - kinds(GROUPS.values())
+    assert [kind for kind in missing if kind.__module__.startswith("maskedlayers.")] == []
 
 
 @traceable
-def test_new_masks_never_recompile_and_new_lengths_seldom(case):
+@pytest.mark.parametrize("dtype", [torch.long, weekly(torch.bool)], ids=str)
+def test_one_compiled_graph_gives_the_outputs_and_gradients_for_every_mask(case, dtype):
+    layer, counter = case.build(), CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(layer, fullgraph=True, backend=counter)
+    for mask in (HOLES, ~HOLES, HOLES | True, HOLES & False):
+        x = poison(case.input(mask), mask)
+        expected = results(partial(layer, mask=mask), layer, x)
+        close(results(partial(compiled, mask=mask.to(dtype)), layer, x), expected)
+    assert counter.frame_count == 1
+
+
+@traceable
+def test_new_lengths_seldom_recompile(case):
     layer, counter = case.build().eval(), CompileCounter()
     compiled = torch.compile(layer, fullgraph=True, backend=counter)
-
-    def run(mask):
+    for time in range(7, 17):
+        mask = torch.rand(5, time) < 0.7
         x = case.input(mask)
         close(compiled(x, mask), layer(x, mask))
-
-    for mask in (HOLES, ~HOLES, HOLES | True, HOLES & False):
-        run(mask)
-    assert counter.frame_count == 1
-    for time in range(8, 17):
-        run(torch.rand(5, time) < 0.7)
     assert counter.frame_count <= 3
 
 
@@ -81,7 +94,7 @@ def test_inductor_trains_every_kind_of_layer_and_still_checks_values():
         compiled(tokens, torch.ones_like(HOLES).long())
 
 
-@pytest.mark.parametrize("name", ["gpt", "llama_block", "causal_modern"])
+@pytest.mark.parametrize("name", ["gpt", weekly("llama_block"), "causal_modern"])
 @torch.no_grad()
 def test_a_long_cached_decode_compiles_a_few_times(name):
     layer = GPT(11, 8, num_heads=2, num_layers=2) if name == "gpt" else CASES[name].build()
@@ -149,12 +162,11 @@ def test_the_functions_compile_and_export():
 
 
 @exportable
-@pytest.mark.parametrize("rows", [5, 1])
+@pytest.mark.parametrize("rows", [1, weekly(5)] if modes.COMPILES_UNKNOWN_SIZES else [5])
 def test_onnx_runtime_matches_at_other_sizes(case, rows):
-    if rows == 1 and not modes.COMPILES_UNKNOWN_SIZES:
-        pytest.skip("this torch fixes every size that is 1 in the example")
+    """An older torch fixes every size that is 1 in the example."""
     layer = case.build().eval()
-    if isinstance(layer, ml.MaskedRNN) and not hasattr(torch.onnx, "ops"):
+    if not case.compiles and not hasattr(torch.onnx, "ops"):
         pytest.skip("this torch cannot emit ONNX's own RNN operators")
     example = (case.input(HOLES[:rows]), HOLES[:rows].long())
     run = in_onnx_runtime(layer, example, dynamic(layer))
@@ -174,8 +186,10 @@ def test_sequencewise_refuses_export():
         export(CASES["sequencewise"].build(), (torch.randn(5, 7, 8), HOLES))
 
 
-@pytest.mark.parametrize("fullgraph", [False, True])
-@pytest.mark.parametrize("given", ["mask", "documents"])
+@pytest.mark.parametrize(
+    ("given", "fullgraph"),
+    [("mask", False), ("documents", True), weekly("mask", True), weekly("documents", False)],
+)
 @pytest.mark.skipif(not modes.COMPILES_UNKNOWN_SIZES, reason="it takes the static path there")
 def test_a_compiled_model_skips_the_padding_in_a_few_graphs(given, fullgraph):
     names = ["learned", "conv_strided", "relative", "llama_block", "users"]

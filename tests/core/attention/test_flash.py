@@ -214,7 +214,9 @@ def test_with_max_tokens_single_slots_and_nothing_real_are_right(flash_calls, de
         close(*(results(run, layer, x) for run in runs), 1e-2)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.weekly)]
+)
 def test_with_max_tokens_one_compiled_graph_calls_it_for_every_mask(backend, device):
     def run(x, mask):
         with torch.autocast(device, torch.bfloat16):

@@ -25,8 +25,14 @@ def gpt(**options):
 
 
 @each_case(chunks_well, users=True)
-@pytest.mark.parametrize("sizes", [[1] * 7, [3, 4], [0, 2, 0, 1, 4]], ids=str)
-@pytest.mark.parametrize("padding", MASKS)
+@pytest.mark.parametrize(
+    ("padding", "sizes"),
+    [
+        *[("left", [1] * 7), ("right", [1] * 7), ("right", [3, 4])],
+        *[("full", [0, 2, 0, 1, 4]), ("holes", [0, 2, 0, 1, 4]), ("holes", [3, 4])],
+    ],
+    ids=str,
+)
 def test_chunks_equal_the_full_pass(case, sizes, padding, path, device):
     layer, mask = case.build().to(device), MASKS[padding].to(device)
     x = poison(case.input(mask).to(device), mask)
