@@ -8,41 +8,47 @@ import argparse
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 from tqdm import trange
 
-from maskedlayers import lengths_to_mask, token_positions
-from maskedlayers.functional import next_token_loss
+from maskedlayers import BalancedSampler, pad_batch, token_positions
 from maskedlayers.models import GPT
 
+BATCH_SIZE = 16  # For each rank
 
-def counting(rows: int) -> tuple[torch.Tensor, torch.Tensor]:
-    mask = lengths_to_mask(torch.randint(0, 20, (rows,)))
-    return (torch.randint(50, (rows, 1)) + torch.arange(mask.shape[1])) % 50, mask
+
+def counting(rows: int) -> list[torch.Tensor]:
+    firsts, lengths = torch.randint(50, (rows,)), torch.randint(1, 20, (rows,))
+    return [(first + torch.arange(n)) % 50 for first, n in zip(firsts, lengths, strict=True)]
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=200)
+parser.add_argument("--epochs", type=int, default=4)
 args = parser.parse_args()
 if not dist.is_torchelastic_launched():
     parser.error("start this with torchrun; --help shows how")
 
 dist.init_process_group("gloo")
-torch.manual_seed(dist.get_rank())  # Each rank has its own data; DDP gives all the same weights.
+torch.manual_seed(0)  # Every rank has the same dataset, and the sampler gives each its share.
+texts = counting(1600)
+sampler = BalancedSampler([len(text) for text in texts], BATCH_SIZE)
+loader = DataLoader(texts, BATCH_SIZE, sampler=sampler, collate_fn=pad_batch)
 model = DistributedDataParallel(GPT(50, 32, num_heads=2, num_layers=2))
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
-for _ in trange(args.steps, desc="training", disable=dist.get_rank() > 0):
-    tokens, mask = counting(16)
-    # DDP averages over ranks. Divide by the targets of all ranks, so that every token counts alike.
-    targets = (token_positions(mask) > 0).sum()
-    dist.all_reduce(targets)
-    loss = next_token_loss(model(tokens, mask), tokens, mask, reduction="sum")
-    optimizer.zero_grad()
-    (loss * dist.get_world_size() / targets.clamp(min=1)).backward()
-    optimizer.step()
+for epoch in trange(args.epochs, desc="epochs", disable=dist.get_rank() > 0):
+    sampler.set_epoch(epoch)
+    for tokens, mask in loader:
+        # DDP averages over ranks. Divide by the targets of all ranks, so that each counts alike.
+        targets = (token_positions(mask) > 0).sum()
+        dist.all_reduce(targets)
+        loss = model(tokens, mask, target_mask=mask, reduction="sum")
+        optimizer.zero_grad()
+        (loss * dist.get_world_size() / targets.clamp(min=1)).backward()
+        optimizer.step()
 
 if dist.get_rank() == 0:
-    tokens, mask = counting(200)
-    print(f"loss on new rows: {next_token_loss(model.module(tokens, mask), tokens, mask):.3f}")
+    tokens, mask = pad_batch(counting(200))
+    print(f"loss on new rows: {model.module(tokens, mask, target_mask=mask):.3f}")
 dist.barrier()
 dist.destroy_process_group()

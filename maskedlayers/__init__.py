@@ -13,6 +13,7 @@ from maskedlayers.core.batch.masks import (
     zero_padding,
 )
 from maskedlayers.core.batch.reading import as_layout
+from maskedlayers.core.batch.sampling import BalancedSampler
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.generation import generate, stream
 from maskedlayers.layers.attention import CausalSelfAttention, SelfAttention
@@ -50,6 +51,7 @@ migrations.install()
 
 __all__ = [
     "ALiBi",
+    "BalancedSampler",
     "CausalSelfAttention",
     "CrossAttention",
     "DecoderBlock",

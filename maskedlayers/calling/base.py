@@ -1,23 +1,22 @@
 """The base classes of every layer."""
 
-import inspect
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, ClassVar, Protocol, TypeVar
 
 from torch import nn
 
-from maskedlayers.calling import rules
-from maskedlayers.calling.forwards import Forward, is_ours, mask_keyword, parameters_of
+from maskedlayers.calling import rules, subclassing
+from maskedlayers.calling.forwards import Forward
 from maskedlayers.core.batch.layout import Layout
 from maskedlayers.core.batch.reading import layout_of
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.cache.steps import as_step
 from maskedlayers.core.checks import check_mask, describe, refuse_old_exporter
-from maskedlayers.core.runtime.compiling import with_own_code
-from maskedlayers.core.runtime.hooks import home_of, is_hooked
+from maskedlayers.core.runtime.hooks import home_of
 from maskedlayers.core.runtime.internals import hooks_of, is_compiled_in_place, with_more_graphs
 from maskedlayers.core.runtime.modes import is_eager
+from maskedlayers.core.runtime.watchers import watchers_of
 
 Result = TypeVar("Result", covariant=True)
 
@@ -124,30 +123,9 @@ class MaskedLayer(nn.Module):
         super().__init_subclass__(**kwargs)
         if isinstance(cls.per_token, str) or isinstance(cls.per_sequence, str):
             raise TypeError('per_token and per_sequence are tuples of names, as in ("times",)')
-        takes_layout = is_ours(cls) or vars(cls).get("takes_layout", False)
-        bases = [base for base in cls.__bases__ if issubclass(base, MaskedLayer)]
-
-        for name, method in inspect.getmembers_static(cls, inspect.isfunction):
-            inherited = [inspect.getattr_static(base, name, None) for base in bases]
-            if name.startswith("_") or method in inherited:
-                continue
-            if name == "output_mask":
-                setattr(cls, name, rules.output_mask_on_rows(method))
-            elif not takes_layout and not home_of(method).startswith("torch."):
-                setattr(cls, name, rules.method_on_rows(name, method))
-            if name == "forward":
-                _adopt_forward(cls, takes_layout)
-
-        for base in bases if cls._about_forward.passes_on else ():
-            cls.per_token = (*base.per_token, *cls.per_token)
-            cls.per_sequence = (*base.per_sequence, *cls.per_sequence)
-            if base._about_forward.takes_context:
-                cls._about_forward = cls._about_forward._replace(takes_context=True)
-        if is_ours(cls.__call__):
-            cls.__call__ = with_own_code(MaskedLayer.__call__, cls.__name__)  # type: ignore[method-assign]
-            cls._own_call = staticmethod(cls.__call__)
-        else:  # Then the user's code sees all that the layer is given.
-            cls._about_forward = cls._about_forward._replace(is_ours=False, packs=False)
+        subclassing.wrap_methods(cls)
+        subclassing.inherit_inputs(cls)
+        subclassing.copy_call(cls, MaskedLayer.__call__)
 
     def __call__(self: _Returning[Result], *args: Any, **kwargs: Any) -> Result:
         cache = rules.cache_among(args, kwargs) if kwargs or len(args) > 2 else None
@@ -198,27 +176,6 @@ class MaskedPool(MaskedLayer):
         return True
 
 
-def _adopt_forward(cls: type[MaskedLayer], takes_layout: bool) -> None:
-    """Work out what a class's new `forward` takes, and put a user's under the cache's rule."""
-    names, ours = parameters_of(cls.forward), is_ours(cls)
-    passes_on = bool(inspect.unwrap(cls.forward).__code__.co_flags & inspect.CO_VARKEYWORDS)
-    if "takes_cache" not in vars(cls) and ("cache" in names or not passes_on):
-        cls.takes_cache = "cache" in names
-    if not ours:
-        needs_cache = cls.takes_cache and not cls._treats_tokens_alone
-        cls.forward = rules.forward_in_steps(cls.forward, needs_cache)
-    cls._about_forward = Forward(
-        function=cls.forward,
-        names=names,
-        mask_keyword=mask_keyword(partial(cls.forward, None)),
-        takes_layout=takes_layout,
-        takes_context="context" in names,
-        passes_on=passes_on,
-        is_ours=ours,
-        packs=ours and home_of(cls).startswith("maskedlayers.layers."),
-    )
-
-
 def inputs_of(parts: Iterable[nn.Module]) -> rules.Inputs:
     """What the layers among these take, through any wrappers and lists."""
     inputs: rules.Inputs = {}
@@ -239,7 +196,7 @@ def _call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     if len(args) > 2:  # That exporter passes even keyword-only arguments by position.
         refuse_old_exporter()
     has_layout = isinstance(args[1] if len(args) > 1 else kwargs.get("mask"), Layout)
-    if has_layout and layer._about_forward.is_ours and is_hooked(layer):
+    if has_layout and layer._about_forward.is_ours and watchers_of(layer):
         args = tuple(map(_for_hooks, args))
         kwargs = kwargs | ({"mask": _for_hooks(kwargs["mask"])} if "mask" in kwargs else {})
     return run(layer, *args, **kwargs)

@@ -1,7 +1,7 @@
 """One call of a stack or a block. The packed row that it makes is seen only by our own layers."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
@@ -15,7 +15,6 @@ from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.cache.steps import refuse_cache
 from maskedlayers.core.checks import check_values
 from maskedlayers.core.faster import is_idle
-from maskedlayers.core.runtime.hooks import is_hooked
 from maskedlayers.core.runtime.internals import (
     are_calls_plain,
     inside_compile,
@@ -23,12 +22,17 @@ from maskedlayers.core.runtime.internals import (
     with_more_graphs,
 )
 from maskedlayers.core.runtime.modes import is_eager
+from maskedlayers.core.runtime.watchers import watchers_of
 
 _KEEP_THE_SHAPE = "Keep the width and the length: use stride 1 and 'same' or 'causal' padding."
 _TAKE_A_CACHE = (
     "Run whole sequences without one. A layer of your own needs a `cache=None` parameter, and must "
     "keep what it needs of the past with cache.remember."
 )
+
+Result = Literal["sequences", "scores", "other"]
+"""Scores are a number for each token from one of our layers, and so still lie in the packed row.
+Any other tensor, such as a loss, can only end a stack."""
 
 
 class Call:
@@ -98,29 +102,38 @@ class Call:
         self, part: nn.Module, layer: MaskedLayer, x: Tensor, layout: Layout, may_end: bool
     ) -> tuple[Tensor, Layout | None]:
         """`part` is `layer`, or a wrapper around it."""
-        keywords = self._keywords_for(layer, layout)
-        if self.may_skip_calls and part is layer and layer._is_bare():
-            given, out = layout, layer.forward(x, layout, **keywords)
-        else:
-            given = _layout_to_show(part, layer, layout)
-            out = _call_part(part, layer, x, layout, given, keywords)
-
+        out, shown = self._call_layer(part, layer, x, layout)
         if layer.ends_time:
             return out, None
-        is_other = isinstance(out, Tensor) and not rules.is_sequences(out)
-        # If one of our layers gives a number for each token, those are still in the packed row.
-        are_scores = is_other and layer._packs() and not layer._about_forward.passes_on
-        if is_other and may_end:  # Such as a loss, which ends a stack as it is.
-            return repack(out, given, given.outer or given) if are_scores else out, None
+        kind = _kind_of_result(layer, out)
+        if may_end and kind == "scores":
+            return repack(out, shown, shown.outer or shown), None
+        if may_end and kind == "other":
+            return out, None
+        return self._packed_again(layer, out, kind, shown, layout)
 
-        after = layer.output_mask(given)
-        if after is not given and self.cache is not None:
-            after = _after_a_past(self.cache, given, after)
+    def _call_layer(
+        self, part: nn.Module, layer: MaskedLayer, x: Tensor, layout: Layout
+    ) -> tuple[Any, Layout]:
+        """What it returns, and the layout in which it was shown the tokens."""
+        keywords = self._keywords_for(layer, layout)
+        if self.may_skip_calls and part is layer and layer._is_bare():
+            return layer._about_forward.written(layer, x, layout, **keywords), layout
+        shown = _layout_to_show(part, layer, layout)
+        return _call_part(part, layer, x, layout, shown, keywords), shown
+
+    def _packed_again(
+        self, layer: MaskedLayer, out: Tensor, kind: Result, shown: Layout, before: Layout
+    ) -> tuple[Tensor, Layout]:
+        """A layer's output in the packed row, and its layout: `before`, unless tokens moved."""
+        after = layer.output_mask(shown)
+        if after is not shown and self.cache is not None:
+            after = _after_a_past(self.cache, shown, after)
         if after.outer is None:
-            rules.check_output(layer, out, after, per_token=are_scores or not is_other)
-        if after is layout:
-            return out, layout
-        packed = layout if after is given else as_layout(after, out).packed()
+            rules.check_output(layer, out, after, per_token=kind != "other")
+        if after is before:
+            return out, before
+        packed = before if after is shown else as_layout(after, out).packed()
         return repack(out, after, packed), packed
 
     def _keywords_for(self, layer: MaskedLayer, layout: Layout) -> dict[str, Any]:
@@ -188,16 +201,22 @@ class Call:
         error.args = (message + "\nIn part '{}', the {} of this {}.".format(name, *kinds),)
 
 
+def _kind_of_result(layer: MaskedLayer, out: Any) -> Result:
+    if not isinstance(out, Tensor) or rules.is_sequences(out):
+        return "sequences"  # Or else it is no tensor, and is about to be refused.
+    return "scores" if layer._packs() and not layer._about_forward.passes_on else "other"
+
+
 def _layout_to_show(part: nn.Module, layer: MaskedLayer, layout: Layout) -> Layout:
     """The packed row if nobody but one of our layers would see it, and otherwise the batch."""
     if layout.outer is None:
         return layout
-    if not layer._packs() or is_hooked(layer):
+    if not layer._packs() or watchers_of(layer):
         return layout.outer
     for wrapper in part.modules():
         if wrapper is layer:
             break
-        if is_hooked(wrapper):
+        if watchers_of(wrapper):
             return layout.outer
     if part is layer and not is_compiled_in_place(layer):
         return layout
@@ -206,17 +225,17 @@ def _layout_to_show(part: nn.Module, layer: MaskedLayer, layout: Layout) -> Layo
 
 
 def _call_part(
-    part: nn.Module, layer: MaskedLayer, x: Tensor, layout: Layout, given: Layout, keywords: dict
+    part: nn.Module, layer: MaskedLayer, x: Tensor, layout: Layout, shown: Layout, keywords: dict
 ) -> Any:
-    """Call `part` on `x`, once that has been moved from `layout` to the one that it is `given`."""
-    x = repack(x, layout, given)
-    if given is layout and not layer._packs():
+    """Call `part` on `x`, once that has been moved from `layout` to the one that it is `shown`."""
+    x = repack(x, layout, shown)
+    if shown is layout and not layer._packs():
         x = x.clone()  # A user's code may work in place, and with padding it gets a copy too.
     compiled = inside_compile(part) is not None and is_eager()
     run = with_more_graphs(part.__call__) if compiled else part
     if (keyword := mask_keyword_of(layer)) is None:
-        return run(x, given, **keywords)
-    return run(x, **{keyword: given}, **keywords)
+        return run(x, shown, **keywords)
+    return run(x, **{keyword: shown}, **keywords)
 
 
 def _after_a_past(cache: KVCache, before: Layout, after: Layout) -> Layout:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from maskedlayers.core.runtime.hooks import home_of
 
@@ -31,6 +31,8 @@ class Forward(NamedTuple):
 
     function: Callable | None = None
     """One that is assigned later, to the class or to an instance, is not this."""
+    written: Any = None
+    """The function as it stands in the class's source, without our wrappers."""
     names: tuple[str, ...] = ()
     mask_keyword: str | None = None
     takes_layout: bool = False

@@ -13,8 +13,9 @@ from maskedlayers.core.batch.layout import Layout, repack
 from maskedlayers.core.batch.static import with_stand_ins
 from maskedlayers.core.checks import check_features
 from maskedlayers.core.faster import run_faster
-from maskedlayers.core.runtime.hooks import is_watched, kind_of
+from maskedlayers.core.runtime.hooks import kind_of
 from maskedlayers.core.runtime.modes import is_eager
+from maskedlayers.core.runtime.watchers import is_watched
 
 # torch's per-token modules that draw random numbers, and the functions that they call.
 _RANDOM = {nn.Dropout: F.dropout, nn.AlphaDropout: F.alpha_dropout, nn.RReLU: F.rrelu}

@@ -23,6 +23,7 @@ from maskedlayers.core.checks import describe
 from maskedlayers.core.runtime.compiling import with_own_code
 from maskedlayers.core.runtime.internals import pytree
 from maskedlayers.core.runtime.modes import is_eager
+from maskedlayers.core.runtime.views import unviewed
 
 Inputs = dict[str, Literal["per_token", "per_sequence", "context"]]
 CONTEXT: Inputs = {"context": "context", "context_mask": "context"}
@@ -146,6 +147,15 @@ def method_on_rows(name: str, method: Callable) -> Callable:
 
     def wrapped(self: Any, *args: Any, **kwargs: Any) -> Any:
         return on_rows(self, method, name, names, args, kwargs)
+
+    return functools.wraps(method)(with_own_code(wrapped, name))
+
+
+def method_without_views(name: str, method: Callable) -> Callable:
+    """Wrap a method of ours, so that neither its caller nor a hook is given a view."""
+
+    def wrapped(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return unviewed(method(self, *args, **kwargs))
 
     return functools.wraps(method)(with_own_code(wrapped, name))
 

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from maskedlayers.core.runtime.internals import pytree
+from maskedlayers.core.runtime.internals import forward_hooks_without, pytree
+from maskedlayers.core.runtime.modes import is_distributed
+from maskedlayers.core.runtime.watchers import split_by
 
 
 @contextmanager
@@ -33,6 +35,25 @@ def temporarily(owners: Iterable[object], **settings: object) -> Iterator[None]:
                 stack.callback(setattr, owner, name, getattr(owner, name))
                 setattr(owner, name, value)
         yield
+
+
+@contextmanager
+def unsharded(parts: Iterable[nn.Module]) -> Iterator[None]:
+    """Run without FSDP, in float32, and gather each weight as it is used.
+
+    A pass through FSDP would leave its root unsharded, and forbid sharding further modules.
+    """
+
+    def splits_weights(code: Any) -> bool:
+        return split_by(code) == "weights"
+
+    with ExitStack() as stack:
+        for part in parts:
+            stack.enter_context(temporarily([part], **forward_hooks_without(part, splits_weights)))
+            if splits_weights(vars(part).get("forward")):
+                stack.callback(setattr, part, "forward", vars(part).pop("forward"))
+        with _Gathered(torch.float32):
+            yield
 
 
 class Widened(TorchFunctionMode):
@@ -67,3 +88,8 @@ class Widened(TorchFunctionMode):
         if isinstance(value, torch.dtype) and value.is_floating_point:
             return self._dtype
         return torch.device(self._device or value) if isinstance(value, torch.device) else value
+
+
+class _Gathered(Widened):
+    def _widen(self, value: Any) -> Any:
+        return super()._widen(value.full_tensor() if is_distributed(value) else value)

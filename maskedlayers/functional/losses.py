@@ -22,6 +22,7 @@ from maskedlayers.core.checks import (
     check_values,
     describe,
 )
+from maskedlayers.core.runtime.views import unviewed
 from maskedlayers.functional.given_losses import checked_classes, has_own_head, unreduced
 
 Reduction = Literal["mean", "sum", "none"]
@@ -65,7 +66,7 @@ def next_token_loss(
     targets = check_ids(scored.pack(layout.pack(tokens.long())[None]), logits.shape[-1], fix)
     losses = F.cross_entropy(widen(logits), targets, reduction="none")
     if reduction == "none":
-        return layout.unpack(layout.sequences.clear(scored.unpack(losses)[0]))
+        return unviewed(layout.unpack(layout.sequences.clear(scored.unpack(losses)[0])))
     return _reduced(losses, scored, reduction)
 
 
@@ -140,7 +141,7 @@ def masked_loss(
     if reduction != "none":
         return _reduced(widen(losses), layout, reduction, shares)
     losses = layout.unpack(losses)
-    return losses.reshape(shape) if losses.shape == target.shape else losses
+    return unviewed(losses.reshape(shape) if losses.shape == target.shape else losses)
 
 
 def _has_whole_shape(mask: Mask, target: Tensor) -> bool:

@@ -23,6 +23,7 @@ from maskedlayers.core.batch.reading import as_layout, mask_in_place
 from maskedlayers.core.batch.sequences import amax, widen
 from maskedlayers.core.checks import as_bool, check_batch, check_features
 from maskedlayers.core.runtime.compiling import with_own_code
+from maskedlayers.core.runtime.views import unviewed
 
 Reduce = TypeVar("Reduce", bound=Callable[..., Tensor])
 
@@ -36,7 +37,7 @@ def _of_any_rank(reduce: Reduce) -> Reduce:
             return out if out.dtype == x.dtype else out.to(x.dtype)
         x, mask, rows = in_two_axes(x, mask)
         out = reduce(_one_feature_axis(x), mask).to(x.dtype)
-        return rows(out.reshape(out.shape[0], *x.shape[2:]))
+        return unviewed(rows(out.reshape(out.shape[0], *x.shape[2:])))
 
     return cast(Reduce, functools.wraps(reduce)(with_own_code(extended, reduce.__name__)))
 

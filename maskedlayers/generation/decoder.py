@@ -14,7 +14,7 @@ from maskedlayers.core.batch.masks import as_mask
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.checks import check_batch, describe
 from maskedlayers.core.runtime.devices import upload
-from maskedlayers.core.runtime.hooks import is_hooked
+from maskedlayers.core.runtime.hooks import additions_to
 from maskedlayers.core.runtime.internals import inference_mode, inside_compile
 from maskedlayers.functional import masked_last
 from maskedlayers.generation.probe import is_trusted, probe
@@ -51,7 +51,7 @@ class Decoder:
         self._parts = list(self._uncompiled.modules())
         self._trusted = all(map(is_trusted, self._parts))
         # Whether no tensor of a step reaches other people's code, which may want to keep it.
-        watched = self.shared or context is not None or any(map(is_hooked, self._parts))
+        watched = self.shared or context is not None or any(map(additions_to, self._parts))
         self._private = self._trusted and not watched
         self._last_only = "last_only" in inspect.signature(unwrap(model).forward).parameters
         self._use(_context(context, context_mask, len(tokens)))

@@ -18,6 +18,7 @@ from maskedlayers.core.cache.states import Past
 from maskedlayers.core.cache.steps import require_whole_sequences
 from maskedlayers.core.checks import check_sizes
 from maskedlayers.core.faster import run_faster
+from maskedlayers.core.runtime.hooks import is_sharded
 
 MAX_CACHED_LENGTH = 32_768  # That is a gigabyte for each layer.
 
@@ -93,6 +94,11 @@ class Attention(MaskedLayer):
         causal_mask: Callable[[torch.device], Tensor] | None = None,
         last_query: Tensor | None = None,
     ) -> Scoring:
+        if isinstance(self.score_bias, nn.Module) and is_sharded(self.score_bias):
+            raise TypeError(
+                "FSDP shards this score_bias on its own. Each rank calls it as often as its "
+                "lengths need, so they would hang. Shard the attention or a module around it."
+            )
         return Scoring(
             self.num_heads,
             causal=causal,

@@ -12,6 +12,7 @@ from maskedlayers.core.cache.steps import refuse_cache, require_whole_sequences
 from maskedlayers.core.checks import describe
 from maskedlayers.core.recurrence.running import States, recur
 from maskedlayers.core.runtime.compiling import uncompiled
+from maskedlayers.core.runtime.views import unviewed
 
 
 class MaskedRNN(MaskedLayer):
@@ -64,7 +65,7 @@ class MaskedRNN(MaskedLayer):
                     f"returns it; got {' and '.join(map(describe, states))}"
                 )
         out, states = self._run(x, layout, states)
-        return out, states if len(states) > 1 else states[0]
+        return unviewed(out), states if len(states) > 1 else states[0]
 
     def _run(self, x: Tensor, layout: Layout, states: States | None) -> tuple[Tensor, States]:
         """Without `states` it starts from zeros, and does not work out the final ones."""

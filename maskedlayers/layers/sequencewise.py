@@ -14,7 +14,7 @@ from maskedlayers.core.batch.static import ordinary
 from maskedlayers.core.cache.steps import require_whole_sequences
 from maskedlayers.core.checks import check_features, describe, refuse_frequency_scaling
 from maskedlayers.core.runtime.compiling import uncompiled
-from maskedlayers.core.runtime.hooks import kind_of
+from maskedlayers.core.runtime.hooks import is_sharded, kind_of
 from maskedlayers.core.runtime.internals import BatchNorm
 from maskedlayers.core.runtime.modes import has_values, is_exported
 
@@ -63,6 +63,11 @@ class Sequencewise(MaskedLayer):
         if x.is_floating_point() and x.ndim < 3:
             check_features(x)
         _refuse_mixing_rows(self.module)
+        if is_sharded(self.module):
+            raise TypeError(
+                "FSDP shards a part inside this Sequencewise. Each rank calls that part once for "
+                "each of its own lengths, so they would hang. Shard the Sequencewise itself."
+            )
         before, after = _read(layout.sequences), Sequencewise._output_layout(self, layout)
         tokens, lengths = layout.sequences.convert(layout.pack(x), before), before.tolist()
         pieces = tokens.split(lengths)

@@ -1,5 +1,7 @@
 """A GPT: a causal transformer that returns, at each token, the logits for the next token."""
 
+from typing import Literal
+
 from torch import Tensor, nn
 
 from maskedlayers import (
@@ -19,7 +21,8 @@ class GPT(MaskedLayer):
     """Token ids, (batch, time), to logits, (batch, time, vocab_size), through a tied head.
 
     With `last_only`, only each sequence's last real token gets logits: (batch, vocab_size). With
-    `target_mask`, it returns the mean loss on those targets, and computes no other logits.
+    `target_mask`, it returns the loss on those targets, and computes no other logits. `reduction`
+    is then that of `functional.next_token_loss`: "mean" by default, "sum" or "none".
 
     >>> from maskedlayers import pad_batch
     >>> model = GPT(100, 16, num_heads=2, num_layers=2)
@@ -67,9 +70,10 @@ class GPT(MaskedLayer):
         cache: KVCache | None = None,
         last_only: bool = False,
         target_mask: Tensor | Layout | None = None,
+        reduction: Literal["mean", "sum", "none"] | None = None,
     ) -> Tensor:
         layout = as_layout(mask, tokens)
-        _check_call(self, layout, cache, last_only, target_mask)
+        _check_call(self, layout, cache, last_only, target_mask, reduction)
         # An override of `encode` need not take a cache, unless it is used with one.
         x = (
             self.encode(tokens, layout)
@@ -78,10 +82,13 @@ class GPT(MaskedLayer):
         )
         head = self.embedding.logits
         if target_mask is not None:
-            return next_token_loss(x, tokens, layout, target_mask=target_mask, head=head)
+            reduction = "mean" if reduction is None else reduction
+            return next_token_loss(
+                x, tokens, layout, target_mask=target_mask, reduction=reduction, head=head
+            )
         if last_only:
             last = masked_last(x, layout)[:, None]  # A batch of single tokens, with no padding
-            return head(last, as_layout(None, last))[:, 0]
+            return head(last, as_layout(None, last))[:, 0].clone()  # FSDP2 wants no view.
         return head(x, layout)
 
 
@@ -91,10 +98,13 @@ def _check_call(
     cache: KVCache | None,
     last_only: bool,
     target_mask: Tensor | Layout | None,
+    reduction: str | None,
 ) -> None:
     """Refuse options that do not go together, and layers that move the tokens."""
     if target_mask is not None and (cache is not None or last_only):
         raise ValueError("target_mask scores whole sequences: leave out cache and last_only")
+    if target_mask is None and reduction is not None:
+        raise ValueError("reduction is for the loss. To score every token, pass target_mask=mask.")
     if hasattr(model.layers, "output_mask") and model.layers.output_mask(layout) is not layout:
         raise ValueError(
             "a GPT needs each token to stay in its slot, but one of its layers moves them. If some "

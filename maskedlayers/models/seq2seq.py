@@ -92,7 +92,8 @@ class Seq2Seq(MaskedLayer):
         x = self.decoder(x, layout, context=source, context_mask=context_mask, cache=cache)
         if last_only:
             last = masked_last(x, layout)[:, None]  # A batch of single tokens, with no padding
-            return self.embedding.logits(last, as_layout(None, last))[:, 0]
+            logits = self.embedding.logits(last, as_layout(None, last))
+            return logits[:, 0].clone()  # FSDP2 wants no view.
         return self.embedding.logits(x, layout)
 
     def _source(self, context: Tensor, mask: Tensor | Layout | None) -> Tensor:

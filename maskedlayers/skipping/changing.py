@@ -72,7 +72,9 @@ def _change(model: Any, undo: ExitStack) -> None:
         raise _refusal(model, f"{cause}. Try the text model inside it.") from error
     fitting = [layer for layer, obstacle in obstacles.items() if obstacle is None]
     if not fitting:
-        raise _refusal_for(model, [habits.obstacle_in_attention(model), *obstacles.values()])
+        splits = (trust.split_in(layer) for layer in obstacles)
+        causes = [habits.obstacle_in_attention(model), *splits, *obstacles.values()]
+        raise _refusal_for(model, causes)
 
     for part, role in _roles(model, fitting).items():
         if not is_changed(part):

@@ -12,6 +12,7 @@ from torch import nn
 
 from maskedlayers.calling.forwards import parameters_of
 from maskedlayers.core.runtime.compiling import with_own_code
+from maskedlayers.core.runtime.hooks import is_sharded, kind_of
 from maskedlayers.skipping import habits, roles, trust
 from maskedlayers.skipping.roles import Role
 
@@ -43,7 +44,8 @@ def take_role(module: nn.Module) -> None:
 def head_of(model: Any) -> nn.Module | None:
     """The vocabulary's head, if it may play that role."""
     head = model.get_output_embeddings() if habits.is_stock(type(model)) else None
-    return head if type(head) is nn.Linear else None
+    is_sharded_linear = head is not None and is_sharded(head) and kind_of(head) is nn.Linear
+    return head if type(head) is nn.Linear or is_sharded_linear else None
 
 
 @functools.cache

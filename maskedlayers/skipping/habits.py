@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from maskedlayers.calling.forwards import parameters_of
 from maskedlayers.core.runtime.hooks import home_of
 from maskedlayers.core.runtime.internals import pytree
+from maskedlayers.core.runtime.modes import is_distributed
 
 OLDEST_VERSION = (5, 4)
 """Before it, each layer is also given a `cache_position`, which counts the slots."""
@@ -196,6 +197,8 @@ def obstacle_in_arguments(
         # Gemma 4 gives its last layers only the tokens that need logits.
         cause = "its layers' input is not (batch, time, dim) as in the mask"
         return Obstacle("shape", cause, is_quiet=True)
+    if is_distributed(x):
+        return Obstacle("DTensor", "its layers are given a DTensor", "Set use_local_output=True.")
     is_pairwise = isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[3] == shape[1]
     if not is_pairwise or mask.dtype != torch.bool:  # type: ignore[union-attr]
         return Obstacle("mask", f"its layers are not given SDPA's usual {MASK}")

@@ -10,6 +10,7 @@ from maskedlayers.core.batch.layout import Layout
 from maskedlayers.core.batch.sequences import spread
 from maskedlayers.core.faster import recurring_tokens
 from maskedlayers.core.runtime.internals import reshaped
+from maskedlayers.core.runtime.modes import is_distributed
 from maskedlayers.skipping.alarm import Alarm
 
 T = TypeVar("T")
@@ -52,7 +53,8 @@ class Packing:
         return self._memo[key][1]
 
     def fits(self, x: Tensor) -> bool:
-        return x.ndim == 3 and x.shape[:2] == self.layout.shape and x.device == self.layout.device
+        is_laid_out = x.ndim == 3 and x.shape[:2] == self.layout.shape
+        return is_laid_out and x.device == self.layout.device and not is_distributed(x)
 
     def gather(self, x: Tensor) -> Tensor:
         """(batch or 1, time, ...) to one row, (1, tokens, ...)."""

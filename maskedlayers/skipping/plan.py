@@ -88,7 +88,9 @@ class Plan:
         if self.shape is None:
             self._begin(x, pairs)
         # transformers gives a layer no mask if nothing is padded.
-        if self.is_declined or pairs is None or layer._checked_parts is None or not can_wait_for(x):
+        if self.is_declined or pairs is None or layer._checked_parts is None:
+            return False
+        if not can_wait_for(x if mask is None else mask):
             return False
         if mask is None or mask.device != x.device:
             if self._pairs is not None:  # `generate` makes such a mask for a static cache.
@@ -96,8 +98,8 @@ class Plan:
             return False
         obstacle = (
             self._obstacle_in_request
-            or habits.obstacle_in_arguments(layer, names, given, mask.shape)
             or self._obstacles_in_parts.get(layer)
+            or habits.obstacle_in_arguments(layer, names, given, mask.shape)
             or self._obstacle_in_labels()
         )
         if obstacle is not None:

@@ -1,6 +1,6 @@
 """Running a model on a few padded tokens, to see whether a change has kept its results."""
 
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from maskedlayers.calling.forwards import parameters_of
 from maskedlayers.core.checks import describe
-from maskedlayers.core.runtime.hooks import home_of
+from maskedlayers.core.runtime.hooks import home_of, is_sharded
 from maskedlayers.core.runtime.internals import pytree
-from maskedlayers.core.trials import Widened, on_trial, temporarily
+from maskedlayers.core.trials import Widened, on_trial, temporarily, unsharded
 from maskedlayers.skipping import habits
 from maskedlayers.skipping.habits import Obstacle
 from maskedlayers.skipping.plan import Plan, Trial
@@ -57,7 +57,6 @@ def _run(model: Any, trial: Trial) -> list[Tensor]:
     ids = 3 + torch.arange(mask.numel(), device=mask.device).view_as(mask) * 5 % 7
     ids %= getattr(model.config.get_text_config(), "vocab_size", None) or mask.numel()
     causal = any(getattr(part, "is_causal", False) for part in parts)
-    half = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in model.parameters())
     configs = [part.config for part in parts if hasattr(part, "config")]
     # On some CPUs, an evaluation pass makes these repack their weights, and they no longer train.
     quantized = [part for part in parts if home_of(type(part)).startswith("bitsandbytes.")]
@@ -67,10 +66,17 @@ def _run(model: Any, trial: Trial) -> list[Tensor]:
         temporarily(parts, _padding_trial=trial),
         temporarily(configs, use_cache=causal, output_router_logits=False),
         torch.autocast(mask.device.type, enabled=False),
-        Widened(torch.float32) if half else nullcontext(),
+        _in_float32(model),
     ):
         out = model(input_ids=ids, attention_mask=mask)
     leaves = [x for x in pytree.tree_leaves(out) if isinstance(x, Tensor) and x.is_floating_point()]
     if not leaves:
         raise TypeError(f"it returns {describe(out)}, which holds no floats to compare")
     return [x[mask.cpu() == 1] if x.shape[:2] == mask.shape else x for x in leaves]
+
+
+def _in_float32(model: Any) -> AbstractContextManager[Any]:
+    if is_sharded(model):
+        return unsharded(model.modules())
+    half = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in model.parameters())
+    return Widened(torch.float32) if half else nullcontext()

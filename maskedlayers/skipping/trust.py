@@ -7,8 +7,9 @@ from torch import nn
 from torch.nn.utils.prune import BasePruningMethod
 
 from maskedlayers.calling.parts import is_per_token
-from maskedlayers.core.runtime.hooks import home_of, is_altered, kind_of, parts_of, watching_hooks
+from maskedlayers.core.runtime.hooks import home_of, is_patched, kind_of, parts_of
 from maskedlayers.core.runtime.internals import inside_compile, is_compiled_in_place
+from maskedlayers.core.runtime.watchers import split_by, watchers_of
 from maskedlayers.skipping.habits import Obstacle
 
 FOREIGN = "foreign part"
@@ -52,11 +53,15 @@ def obstacles_in(layer: Any) -> Iterator[Obstacle]:
         elif not _is_per_token(part):
             fix = "It might read the padding of the layers before it, so those compute theirs too."
             yield Obstacle(FOREIGN, "is not known to treat each token alone", fix, part)
-        if hooks := watching_hooks(part):
-            yield _hooked(part, hooks[0])
-        elif is_altered(part) and not _has_ligers_forward(part):
-            fix = "Offloading and kernelize do that."
-            yield Obstacle("forward", "has had its forward replaced", fix, part)
+        yield from (_watched(part, each) for each in watchers_of(part) if not _is_ligers(each))
+        if is_patched(part):
+            yield _replaced(part)
+
+
+def split_in(layer: nn.Module) -> Obstacle | None:
+    """A part that splits the batch or time, which explains why a layer is given fewer slots."""
+    every = (_watched(part, each) for part in parts_of(layer) for each in watchers_of(part))
+    return next((obstacle for obstacle in every if obstacle.kind == "split"), None)
 
 
 def _name_of(forward: Any) -> str:
@@ -80,9 +85,8 @@ def _is_per_token(part: nn.Module) -> bool:
     return is_norm_or_mlp or home_of(kind.forward) in _PER_TOKEN_FILES
 
 
-def _has_ligers_forward(part: nn.Module) -> bool:
-    home = home_of(vars(part).get("forward"))
-    return home.startswith("liger_kernel.") and home in _PER_TOKEN_FILES
+def _is_ligers(forward: Any) -> bool:
+    return home_of(forward).startswith("liger_kernel.") and home_of(forward) in _PER_TOKEN_FILES
 
 
 def _quantizes_by_batch(part: nn.Module) -> bool:
@@ -92,7 +96,18 @@ def _quantizes_by_batch(part: nn.Module) -> bool:
     return home_of(type(part)).startswith("torch.ao.")
 
 
-def _hooked(part: nn.Module, hook: Any) -> Obstacle:
+def _replaced(part: nn.Module) -> Obstacle:
+    fix = "Offloading and kernelize do that."
+    return Obstacle("forward", "has had its forward replaced", fix, part)
+
+
+def _watched(part: nn.Module, hook: Any) -> Obstacle:
+    """For a hook, or for an assigned `forward`."""
+    if split_by(hook) == "slots":
+        fix = "Split only the features, as the default column-wise and row-wise styles do."
+        return Obstacle("split", "splits the batch or time among the ranks", fix, part)
+    if hook is vars(part).get("forward"):
+        return _replaced(part)
     if isinstance(hook, BasePruningMethod):
         return Obstacle("pruning", "has a hook for pruning", "prune.remove takes it off.", part)
     if "adapter_names" in getattr(hook, "keywords", ()):

@@ -8,6 +8,7 @@ from torch import Tensor
 from maskedlayers.core.attention.scoring import Grid, Scoring
 from maskedlayers.core.batch.layout import Layout
 from maskedlayers.core.batch.sequences import widen
+from maskedlayers.core.runtime.views import unviewed
 
 
 def _weights_of_rows(q: Tensor, k: Tensor, grid: Grid, scoring: Scoring) -> Tensor:
@@ -38,7 +39,7 @@ def attention_weights(
         row = own.repeat(other.to_rows(keys.pack(rows))[:, :1].sum(1))
     places = places[row] * (owners[row] == own.owners[:, None])
     weights = F.pad(weights, (1, 0)).gather(2, places[:, None].expand(-1, q.shape[1], -1))
-    return queries.unpack(weights).transpose(1, 2).to(q.dtype)
+    return unviewed(queries.unpack(weights).transpose(1, 2).to(q.dtype))
 
 
 def safe_softmax(scores: Tensor, allowed: Tensor | None, dim: int, log: bool = False) -> Tensor:

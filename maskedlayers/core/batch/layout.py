@@ -22,8 +22,8 @@ from maskedlayers.core.checks import (
 )
 from maskedlayers.core.runtime.compiling import eager_operator, uncompiled
 from maskedlayers.core.runtime.devices import upload
-from maskedlayers.core.runtime.internals import unknown_size
-from maskedlayers.core.runtime.modes import can_skip, has_values, is_readable, is_traced
+from maskedlayers.core.runtime.internals import reshaped, unknown_size
+from maskedlayers.core.runtime.modes import can_skip, has_values, is_eager, is_readable, is_traced
 from maskedlayers.core.runtime.sizes import is_computed, larger, smaller
 
 
@@ -142,13 +142,16 @@ class Layout:
 
     def unpack(self, tokens: Tensor) -> Tensor:
         """(tokens, ...) to (batch, time, ...), with zeros at the padding."""
+        if self.index is None:
+            tokens = self.sequences.clear(tokens) if self.outer is None else tokens
+            return torch.unflatten(tokens, 0, self.shape)
         if self._slots is not None:
-            tokens = keep(tokens.index_select(0, self._slots), self.real.flatten())
-        elif self.index is not None:
-            tokens = spread(self.sequences.clear(tokens), self.index, self.shape[0] * self.shape[1])
-        elif self.outer is None:
-            tokens = self.sequences.clear(tokens)
-        return torch.unflatten(tokens, 0, self.shape)
+            slots = keep(tokens.index_select(0, self._slots), self.real.flatten())
+        else:
+            slots = spread(self.sequences.clear(tokens), self.index, self.shape[0] * self.shape[1])
+        if slots.requires_grad and is_eager():  # It may end a user's layer, and so must be no view.
+            return reshaped(slots, (*self.shape, *slots.shape[1:]))
+        return torch.unflatten(slots, 0, self.shape)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Layout":
         """This layout for inputs on `device`. From the host it never waits."""

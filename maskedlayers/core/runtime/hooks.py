@@ -1,10 +1,10 @@
-"""Whether somebody else's code would see what a module is given: a hook, or a patch."""
+"""Whose code runs when a module is called: that of its class, a hook, or a patch."""
 
 from collections.abc import Callable, Iterator
 
 from torch import nn
 
-from maskedlayers.core.runtime.internals import hooks_of, inside_compile
+from maskedlayers.core.runtime.internals import SHARDING, hooks_of, inside_compile
 
 # Each of torch's layers, and its `forward` from before anybody could patch it.
 _FORWARDS = {
@@ -28,29 +28,29 @@ def home_of(code: object) -> str:
     return getattr(code, "__module__", None) or ""
 
 
-def is_hooked(module: nn.Module) -> bool:
-    """Whether it has a hook, or a `forward` that was assigned to the instance."""
+def additions_to(module: nn.Module) -> list[Callable]:
+    """Its hooks, and any `forward` that was assigned to the instance."""
+    added = hooks_of(module)
     if "forward" in module.__dict__ and inside_compile(module) is None:  # compile assigns one too.
-        return True
-    return bool(hooks_of(module) and watching_hooks(module))
+        added.append(module.forward)
+    return added and [code for code in added if home_of(code) != _RECORDER]
 
 
-def watching_hooks(module: nn.Module) -> list[Callable]:
-    return [hook for hook in hooks_of(module) if home_of(hook) != _RECORDER]
-
-
-def is_altered(module: nn.Module) -> bool:
-    """Whether it is hooked, or is one of torch's layers and its class has been patched."""
-    if is_hooked(module):
-        return True
+def is_patched(module: nn.Module) -> bool:
+    """Whether it is one of torch's layers, and its class has been patched."""
     if (kind := kind_of(module)) not in _FORWARDS:
         return False
     return kind.forward is not _FORWARDS[kind] or type(module).__call__ is not nn.Module.__call__
 
 
-def is_watched(module: nn.Module) -> bool:
-    """Whether it `is_altered`, or any of its `parts_of` is."""
-    return is_altered(module) or (bool(module._modules) and any(map(is_altered, parts_of(module))))
+def is_altered(module: nn.Module) -> bool:
+    """Whether calling it may do more than its class says, so that the call cannot be left out."""
+    return bool(additions_to(module)) or is_patched(module)
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether FSDP shards it or a part of it. Every rank must then call it equally often."""
+    return any(home_of(type(part)).startswith(SHARDING) for part in module.modules())
 
 
 def parts_of(module: nn.Module) -> Iterator[nn.Module]:

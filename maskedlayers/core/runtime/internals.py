@@ -4,6 +4,7 @@ Those that only a compiler needs are looked up when it runs, so eager use does n
 """
 
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -18,6 +19,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # The class that `torch.compile` wraps a module in has no public name, and nor has its package.
 COMPILER = "torch._dynamo"
+
+# FSDP, and the hooks of `replicate` and of the checkpointing that goes with it.
+SHARDING = "torch.distributed.fsdp"
+COMPOSABLE = "torch.distributed._composable"
 
 # The batch norms, lazy and synchronised ones included, have no public base class.
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -59,6 +64,15 @@ def hooks_of(module: nn.Module) -> list[Callable]:
         return []  # As nearly always, and each call of a stack asks this of every part.
     every = before, after, module._backward_pre_hooks, module._backward_hooks
     return [hook for hooks in every for hook in hooks.values()]
+
+
+def forward_hooks_without(module: nn.Module, unwanted: Callable[[Any], bool]) -> dict[str, Any]:
+    """The attributes that would leave some hooks out. Only their owner has handles to them."""
+    return {
+        name: OrderedDict((key, hook) for key, hook in hooks.items() if not unwanted(hook))
+        for name, hooks in vars(module).items()
+        if name in ("_forward_pre_hooks", "_forward_hooks")
+    }
 
 
 def are_calls_plain() -> bool:
@@ -165,11 +179,16 @@ def flash_attention(
 
 
 def reshaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """A new `x` that nobody else holds, in that shape, without a copy and without being a view.
+    """`x` in that shape, without a copy and without being a view.
 
-    If a module's output is a view, an edit in place drops its hooks, and those of FSDP2 with them.
+    Autograd will not notice an edit, so `x` must be new, and nothing may have saved it.
     """
     return torch.ops.aten._unsafe_view.default(x, shape)
+
+
+def views_a_result(x: Tensor) -> bool:
+    """Whether `x` is a view of something that autograd has computed. No public name tells."""
+    return x.grad_fn is not None and x._base is not None and not x._base.is_leaf
 
 
 def is_called_by(name: str) -> bool:

@@ -56,6 +56,11 @@ def has_values(x: Tensor) -> bool:
     return type(x) is Tensor and not x.is_meta and is_eager()
 
 
+def is_distributed(x: object) -> bool:
+    """Whether `x` is a `DTensor`, whose module is slow to import."""
+    return isinstance(x, Tensor) and type(x) is not Tensor and hasattr(x, "placements")
+
+
 def is_readable(x: Tensor) -> bool:
     """Whether Python can read `x` without waiting for a device."""
     return x.is_cpu and type(x) is Tensor and is_eager()
