@@ -18,6 +18,7 @@ from benchmarks import (
     layers,
     machine,
     memory,
+    pairs,
     pretrained,
     skipping,
 )
@@ -30,6 +31,7 @@ BENCHMARKS = {
     "small": encoder.small,
     "compiled": encoder.compiled,
     "packed": encoder.packed,
+    "pairs": pairs.training,
     "skipping": skipping.skewed,
     "unskipped": skipping.others,
     "dropout": skipping.dropout,

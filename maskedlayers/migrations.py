@@ -17,6 +17,7 @@ from maskedlayers.core.cache.contexts import Context
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.cache.states import Keys, Past, Summary
 from maskedlayers.functional.softmax import masked_softmax
+from maskedlayers.layers.causal_buffer import follow_loaded_weights
 from maskedlayers.layers.cross_attention import CrossAttention
 
 
@@ -62,7 +63,10 @@ _MOVED: dict[str, dict[str, Any]] = {
     "core.sequences": {"Sequences": _OldSequences},
     "core.states": {"Context": Context, "Keys": Keys, "Summary": Summary},
     "functional.reductions": {"masked_softmax": masked_softmax},
-    "layers.attention": {"CrossAttention": CrossAttention},
+    "layers.attention": {
+        "CrossAttention": CrossAttention,
+        "_follow_loaded_weights": follow_loaded_weights,
+    },
     "layers.base": vars(base),
     "layout": vars(masks),
     "masks": vars(masks) | vars(collating),

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from maskedlayers.core.batch.layout import Layout
 from maskedlayers.core.batch.masks import pairwise_mask
 from maskedlayers.core.checks import as_bool, describe
-from maskedlayers.layers.attention import Attention
+from maskedlayers.layers.heads import Attention
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import maskedlayers as ml
+from maskedlayers.core.batch.reading import checked_layout
 from maskedlayers.models import GPT, Seq2Seq, SequenceEncoder
 
 DIM, VOCAB = 8, 11
@@ -119,6 +120,23 @@ class QKNorm(ml.CausalSelfAttention):
         return q / q.norm(dim=-1, keepdim=True), k / k.norm(dim=-1, keepdim=True), v
 
 
+class WithPairs(ml.MaskedLayer):
+    """Gives a stack a mask and a bias for each pair, made from its own input."""
+
+    takes_layout = True
+
+    def __init__(self):
+        super().__init__()
+        norm = nn.RMSNorm(4, eps=1e-6)
+        causal = modern(ml.CausalSelfAttention, qk_norm=norm, score_bias=ml.ALiBi(2), window=4)
+        self.stack = ml.MaskedSequential(ml.Residual(ml.SelfAttention(DIM, 2)), causal)
+
+    def forward(self, x, mask=None):
+        mask = checked_layout(x, mask, DIM)
+        gaps = x[:, :, None, :3] - x[:, None, :, 3:6]  # It holds whatever the padding of x does.
+        return self.stack(x, mask, pair_mask=~(gaps[..., 2] > 0.5), pair_bias=gaps[..., :2])
+
+
 def twice(length):
     return 2 * length
 
@@ -164,6 +182,7 @@ CASES = {
     "relative": Case(
         lambda: ml.SelfAttention(DIM, 2, scale=1.0, window=4, score_bias=ml.RelativePositionBias(2))
     ),
+    "pairs": Case(WithPairs),
     "cross": Case(Cross),
     "users": Case(lambda: ml.MaskedSequential(nn.Linear(DIM, DIM), RunningSum()), causal=True),
     "sequencewise": Case(upsample, compiles=False, exports=False),

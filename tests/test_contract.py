@@ -180,7 +180,7 @@ def test_a_forward_pass_changes_nothing_and_calls_each_part_once(case, padding, 
     assert attributes() == ids
     assert set(calls) == {name for name, _ in layer.named_modules()}
     # A bias runs for each bucket, Sequencewise for each length, Seq2Seq's embedding for each side.
-    again = {name for name, count in calls.items() if count > 1}
+    again = {name.removeprefix("stack.1.") for name, count in calls.items() if count > 1}
     assert again <= {"score_bias", "model.embedding"} or isinstance(layer, ml.Sequencewise)
 
 
@@ -224,9 +224,11 @@ def test_bad_input_is_refused_with_its_cause(case):
         layer(x, HOLES.tolist())
     with pytest.raises(TypeError, match="pad_batch"):
         layer(list(x))
-    for wrong_rank in (x[0],) if isinstance(layer, ml.Sequencewise) else (x[0], x[None]):
+    takes_lists = isinstance(layer, ml.FeedForward | ml.GatedFeedForward)
+    one_row = (x[0], HOLES[0]) if takes_lists else (x[0],)
+    for wrong_rank in [one_row] if isinstance(layer, ml.Sequencewise) else [one_row, (x[None],)]:
         with pytest.raises(ValueError, match=r"must be \(batch, time"):
-            layer(wrong_rank)
+            layer(*wrong_rank)
 
 
 @each_case(

@@ -44,6 +44,8 @@ class MaskedLayer(nn.Module):
 
     per_token: tuple[str, ...] = ()
     """The parameters of `forward` that are laid out as `x` is, (batch, time, ...)."""
+    per_pair: tuple[str, ...] = ()
+    """Those with a value for each pair of tokens, (batch, time, time, ...)."""
     per_sequence: tuple[str, ...] = ()
     """The parameters of `forward` with an entry for each sequence, as a pool's output has."""
     takes_layout = False
@@ -62,6 +64,10 @@ class MaskedLayer(nn.Module):
     """Whether a call with a cache is that of a whole model. None leaves it to the parts."""
     _treats_tokens_alone: ClassVar[bool] = False
     """If so, a subclass may go without the cache in a step, even though it takes one."""
+    _holds_layers: ClassVar[bool] = False
+    """If so, its parts' pairs are its own too, and a `forward` that cannot take them is refused."""
+    _takes_token_lists: ClassVar[bool] = False
+    """Whether our `forward` also takes (tokens, dim) without a mask."""
     _defaults: ClassVar[dict[str, Any]] = {}
     """Values for the attributes that a layer pickled by an earlier release lacks."""
 
@@ -97,9 +103,14 @@ class MaskedLayer(nn.Module):
 
     def _inputs(self) -> rules.Inputs:
         """The keywords that stacks hand to this layer."""
-        inputs = inputs_of(self.children()) if self._about_forward.passes_on else {}
+        inputs: rules.Inputs = {}
+        if self._about_forward.passes_on:
+            inputs = inputs_of(self.children())
+        elif self._holds_layers:
+            inputs = {k: v for k, v in inputs_of(self.children()).items() if v == "per_pair"}
         inputs |= rules.CONTEXT if self._about_forward.takes_context else {}
         inputs.update((name, "per_token") for name in self.per_token)
+        inputs.update((name, "per_pair") for name in self.per_pair)
         inputs.update((name, "per_sequence") for name in self.per_sequence)
         return inputs
 
@@ -121,8 +132,9 @@ class MaskedLayer(nn.Module):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if isinstance(cls.per_token, str) or isinstance(cls.per_sequence, str):
-            raise TypeError('per_token and per_sequence are tuples of names, as in ("times",)')
+        for kind in ("per_token", "per_pair", "per_sequence"):
+            if isinstance(name := getattr(cls, kind), str):
+                raise TypeError(f'{kind} is a tuple of names, as in ("{name}",)')
         subclassing.wrap_methods(cls)
         subclassing.inherit_inputs(cls)
         subclassing.copy_call(cls, MaskedLayer.__call__)

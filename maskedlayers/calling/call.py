@@ -10,6 +10,7 @@ from maskedlayers.calling.base import MaskedLayer, inputs_of
 from maskedlayers.calling.parts import mask_keyword_of, unwrap
 from maskedlayers.calling.per_token import run_per_token
 from maskedlayers.core.batch.layout import Layout, Mask, repack
+from maskedlayers.core.batch.pairs import SharedPairs, plain
 from maskedlayers.core.batch.reading import as_layout
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.cache.steps import refuse_cache
@@ -120,6 +121,7 @@ class Call:
         if self.may_skip_calls and part is layer and layer._is_bare():
             return layer._about_forward.written(layer, x, layout, **keywords), layout
         shown = _layout_to_show(part, layer, layout)
+        keywords = {name: plain(value) for name, value in keywords.items()}
         return _call_part(part, layer, x, layout, shown, keywords), shown
 
     def _packed_again(
@@ -155,7 +157,7 @@ class Call:
 
     def _checked(self, inputs: dict[str, Any], parts: Iterable[nn.Module]) -> dict[str, Any]:
         """The inputs, once it is known that one of the `parts` takes each."""
-        inputs = {k: v for k, v in inputs.items() if v is not None or k not in rules.CONTEXT}
+        inputs = {k: v for k, v in inputs.items() if v is not None or k not in rules.OPTIONAL}
         declared, owner = inputs_of(parts), type(self.owner).__name__
         if "context_mask" in inputs and "context" not in inputs:
             raise TypeError("context_mask was given without a context. Pass context= too.")
@@ -167,9 +169,12 @@ class Call:
         if unknown := [name for name in inputs if name not in declared]:
             raise TypeError(
                 f"nothing in this {owner} takes {unknown[0]}=. Its parts take {list(declared)}. A "
-                "layer names its further inputs in per_token or per_sequence."
+                "layer names its further inputs in per_token, per_pair or per_sequence."
             )
         rules.check_inputs(inputs, declared, self.given.outer or self.given)
+        for name, value in inputs.items() if self.may_skip_calls else ():
+            if declared[name] == "per_pair" and isinstance(value, Tensor):
+                inputs[name] = SharedPairs(value)
         if "context_mask" in inputs and self.cache is None:  # A cache looks at it only once.
             mask, context = inputs["context_mask"], inputs["context"]
             inputs["context_mask"] = as_layout(mask, context, name="context_mask")
@@ -181,7 +186,8 @@ class Call:
         declared = layer._inputs()
         own = {name: value for name, value in self.inputs.items() if name in declared}
         for name, value in own.items():
-            if declared[name] == "per_token" and value is not None and layout is not self.layout:
+            has_time = declared[name] in ("per_token", "per_pair") and value is not None
+            if has_time and layout is not self.layout:
                 raise ValueError(
                     f"{name} is laid out as the input was, but {type(layer).__name__} stands after "
                     "a layer that moved the tokens. Put it before that layer, or end the stack "

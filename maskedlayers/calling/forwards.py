@@ -14,8 +14,8 @@ INVERTED_NAMES = ("key_padding_mask", "src_key_padding_mask", "tgt_key_padding_m
 _FILES = {
     "calling": "base",
     "convert": "bert llama parts t5",
-    "layers": "attention biases blocks containers conv cross_attention embeddings norms pooling "
-    "positions rnn sequencewise tokenwise window_pools windows",
+    "layers": "attention biases blocks causal_buffer containers conv cross_attention embeddings "
+    "heads norms pooling positions rnn sequencewise tokenwise window_pools windows",
     "models": "encoder gpt seq2seq",
 }
 _OURS = {f"maskedlayers.{at}.{name}" for at, names in _FILES.items() for name in names.split()}

@@ -104,7 +104,7 @@ def refuse_mixing(module: nn.Module) -> None:
     """Refuse a module for (tokens, dim) in which something is known to need the mask."""
     for part in module.modules():
         name = type(part).__name__
-        if isinstance(part, MaskedLayer):
+        if isinstance(part, MaskedLayer) and not (part._takes_token_lists and part._packs()):
             raise TypeError(
                 f"the {name} in here would run without its mask. Stack it with MaskedSequential, "
                 "or pass the mask on from a MaskedLayer of your own."

@@ -16,17 +16,20 @@ from torch import Tensor
 from maskedlayers.calling.forwards import parameters_of
 from maskedlayers.core.batch import handouts
 from maskedlayers.core.batch.layout import Layout, repack
+from maskedlayers.core.batch.pairs import pairs_in_rows
 from maskedlayers.core.batch.reading import as_layout, layout_of
 from maskedlayers.core.cache.kv_cache import KVCache
-from maskedlayers.core.cache.steps import as_step, require_whole_sequences
-from maskedlayers.core.checks import describe
+from maskedlayers.core.cache.steps import as_step, refuse_pairs, require_whole_sequences
+from maskedlayers.core.checks import check_pairs, describe
 from maskedlayers.core.runtime.compiling import with_own_code
 from maskedlayers.core.runtime.internals import pytree
 from maskedlayers.core.runtime.modes import is_eager
 from maskedlayers.core.runtime.views import unviewed
 
-Inputs = dict[str, Literal["per_token", "per_sequence", "context"]]
+Inputs = dict[str, Literal["per_token", "per_pair", "per_sequence", "context"]]
 CONTEXT: Inputs = {"context": "context", "context_mask": "context"}
+OPTIONAL = (*CONTEXT, "pair_mask", "pair_bias")
+"""For these inputs, None is the same as leaving them out."""
 
 
 def cache_among(args: tuple, kwargs: dict[str, Any]) -> KVCache | None:
@@ -80,14 +83,14 @@ def _has_layout(layer: Any, method: str, arguments: tuple) -> bool:
 
 
 def _move_to_rows(layer: Any, given: dict, declared: Inputs, mask: str, layout: Layout) -> Layout:
-    """Give each document a row: in the `mask`, in x, and in the inputs declared per token."""
+    """Give each document a row: in the `mask`, in x, and in the other inputs with time axes."""
     others = [name for name in given if name != mask and name not in declared]
     tensors = [name for name in others if _has_tensor(given[name])]  # The first of them is x.
     if len(tensors) > 1:
         raise TypeError(
             f"{type(layer).__name__} is given a row for each document, and {tensors[1:]} would "
-            "not line up with those. Name each in the layer's per_token or per_sequence, or set "
-            "takes_layout to be given the documents as they are packed."
+            "not line up with those. Name each in the layer's per_token, per_pair or "
+            "per_sequence, or set takes_layout to be given the documents as they are packed."
         )
     check_inputs(given, declared, layout)
     rows = layout.by_row()
@@ -95,6 +98,12 @@ def _move_to_rows(layer: Any, given: dict, declared: Inputs, mask: str, layout: 
     def move(x: Tensor) -> Tensor:
         return repack(x, as_layout(layout, x), rows)
 
+    def move_pairs(values: Tensor) -> Tensor:
+        check_pairs(name, values, layout.shape, layout.device)
+        return pairs_in_rows(values, layout)
+
+    for name in [name for name in given if declared.get(name) == "per_pair"]:
+        given[name] = pytree.tree_map_only(Tensor, move_pairs, given[name])
     for name in (*tensors, *(name for name in given if declared.get(name) == "per_token")):
         given[name] = pytree.tree_map_only(Tensor, move, given[name])
     given[mask] = rows.mask
@@ -109,6 +118,8 @@ def check_inputs(given: dict[str, Any], declared: Inputs, layout: Layout) -> Non
     """Refuse an input that is not what it is declared to be, as it might broadcast."""
     shapes = {"per_token": layout.shape, "per_sequence": (layout.sequences.count,)}
     for name, value in given.items():
+        if declared.get(name) == "per_pair" and isinstance(value, Tensor):
+            check_pairs(name, value, layout.shape, layout.device)
         shape = shapes.get(declared.get(name, ""))
         if shape and isinstance(value, Tensor) and value.shape[: len(shape)] != shape:
             raise ValueError(
@@ -160,17 +171,33 @@ def method_without_views(name: str, method: Callable) -> Callable:
     return functools.wraps(method)(with_own_code(wrapped, name))
 
 
-def forward_in_steps(forward: Callable, needs_cache: bool) -> Callable:
-    """Wrap a user's `forward` in the cache's rule, which then holds however it is called."""
+def users_forward(forward: Callable, needs_cache: bool, names: tuple[str, ...] | None) -> Callable:
+    """Wrap it in the rules for the cache and for pairs, which then hold however it is called.
+
+    `names` are the keywords that it takes, or None if it takes any.
+    """
 
     def wrapped(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if names is not None and any(name not in names for name in kwargs):
+            _refuse_dropped_pairs(self, [name for name in kwargs if name not in names])
         if (cache := cache_among(args, kwargs)) is not None:
+            if pairs := [name for name in self.per_pair if kwargs.get(name) is not None]:
+                refuse_pairs(pairs[0])
             return as_step(cache.ledger, self, forward, args, kwargs)
         if needs_cache or self.sees_future:
             require_whole_sequences(self)
         return forward(self, *args, **kwargs)
 
     return functools.wraps(forward)(with_own_code(wrapped, "forward"))
+
+
+def _refuse_dropped_pairs(layer: Any, unknown: list[str]) -> None:
+    for name in unknown:
+        if layer._inputs().get(name) == "per_pair":
+            raise TypeError(
+                f"{type(layer).__name__}.forward cannot take {name}, so its attention would ignore "
+                "those pairs. Give it **kwargs, and pass them on to super().forward."
+            )
 
 
 def call_assigned(layer: Any, name: str, function: Callable, /, *args: Any, **kwargs: Any) -> Any:

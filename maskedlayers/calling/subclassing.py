@@ -29,7 +29,12 @@ def wrap_methods(cls: Any) -> None:
 
 
 def inherit_inputs(cls: Any) -> None:
-    """A `forward` with **kwargs takes whatever those of its bases take."""
+    """A `forward` with **kwargs takes whatever those of its bases take.
+
+    Any other is still handed their pairs, so that it refuses them and never ignores them.
+    """
+    for base in _layer_bases(cls):
+        cls.per_pair = tuple(dict.fromkeys((*base.per_pair, *cls.per_pair)))
     for base in _layer_bases(cls) if cls._about_forward.passes_on else ():
         cls.per_token = (*base.per_token, *cls.per_token)
         cls.per_sequence = (*base.per_sequence, *cls.per_sequence)
@@ -58,7 +63,7 @@ def _adopt_forward(cls: Any, written: Callable, takes_layout: bool) -> None:
         cls.takes_cache = "cache" in names
     if not ours:
         needs_cache = cls.takes_cache and not cls._treats_tokens_alone
-        cls.forward = rules.forward_in_steps(cls.forward, needs_cache)
+        cls.forward = rules.users_forward(cls.forward, needs_cache, None if passes_on else names)
     cls._about_forward = Forward(
         function=cls.forward,
         written=written,

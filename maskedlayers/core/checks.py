@@ -105,7 +105,7 @@ def check_fit(shape: tuple[int, ...], device: torch.device, x: Tensor, name: str
             fix = (
                 "A mask only marks padding. For a block-diagonal one, pass "
                 "`Layout(mask, documents=ids)`. Do not pass a causal one: causality is built in "
-                "to CausalSelfAttention, DecoderBlock and GPT. Other patterns go in score_bias=."
+                "to CausalSelfAttention, DecoderBlock and GPT. Other patterns go in pair_mask=."
             )
         elif len(shape) == 2 and shape[0] > batch and shape[1] == time:
             fix += " DataParallel and accelerate cannot split or join a Layout: give them a tensor."
@@ -131,6 +131,20 @@ def check_pair(name: str, x: Tensor, other: str, y: Tensor, fix: str) -> None:
             f"{name} {tuple(x.shape)} on {x.device} do not match {other} {tuple(y.shape)} on "
             f"{y.device}. {fix}"
         )
+
+
+def check_pairs(name: str, values: Any, shape: tuple[int, int], device: torch.device) -> None:
+    """Refuse anything but a value for each pair of slots in a row, for a batch of this `shape`."""
+    if not isinstance(values, Tensor):
+        raise TypeError(f"{name} must be a tensor (batch, time, time, ...), got {describe(values)}")
+    if values.shape[:3] != (*shape, shape[1]):
+        raise ValueError(
+            f"the shape of {name} must start with (batch, time, time) = {(*shape, shape[1])}; got "
+            f"{describe(values)}. Pad both time axes as you do x. If the heads come first, put "
+            "them last with permute(0, 2, 3, 1). Give one matrix to all rows with expand."
+        )
+    if values.device != device:
+        raise ValueError(f"{name} is on {values.device}; move it to {device}, with x")
 
 
 def check_ids(ids: Tensor, vocab_size: int, fix: str) -> Tensor:

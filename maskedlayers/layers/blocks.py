@@ -20,7 +20,7 @@ class Block(MaskedLayer):
     """What `EncoderBlock` and `DecoderBlock` share: all but the kind of attention."""
 
     _attention: type[SelfAttention]
-    _whole_step = False
+    _whole_step, _holds_layers = False, True
     _defaults: ClassVar = {"cross_attention": None}
 
     def __init__(

@@ -21,7 +21,7 @@ class MaskedSequential(MaskedLayer, nn.Sequential):
     It takes any `MaskedLayer`, torch's per-token modules as they are, and anything after a pool.
     Other modules could let the padding in, and are refused. The real tokens are gathered once, and
     only they pass through the layers. Further keywords of a call go to the layers that declare
-    them in `per_token` or `per_sequence`.
+    them in `per_token`, `per_pair` or `per_sequence`.
 
     It slices and appends as `nn.Sequential` does, and a slice that starts after the pool is a plain
     one. `output_mask` gives the mask after the last layer, or the one that the pool sees.
@@ -33,6 +33,7 @@ class MaskedSequential(MaskedLayer, nn.Sequential):
     """
 
     _whole_step: ClassVar[bool] = True
+    _holds_layers = True
 
     def __init__(self, *layers: nn.Module | OrderedDict[str, nn.Module]) -> None:
         super().__init__(*layers)  # type: ignore[arg-type]

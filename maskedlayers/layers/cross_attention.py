@@ -11,7 +11,7 @@ from maskedlayers.core.batch.sequences import Sequences, keep
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.cache.steps import require_whole_sequences
 from maskedlayers.core.checks import check_features
-from maskedlayers.layers.attention import Attention
+from maskedlayers.layers.heads import Attention
 
 
 class CrossAttention(Attention):

@@ -25,6 +25,9 @@ class PerToken(MaskedLayer):
 class Tokenwise(PerToken):
     """Apply a module that treats each token alone. It is given (tokens, dim), or ids (tokens,).
 
+    Those are the real tokens. With `max_tokens`, or where the mask cannot be read, copies of a real
+    token fill the list up, so a module that counts its tokens would count those too.
+
     >>> Tokenwise(nn.Sigmoid())(torch.zeros(1, 2, 1), torch.tensor([[1, 0]])).flatten()
     tensor([0.5000, 0.0000])
     """
@@ -54,10 +57,28 @@ class Tokenwise(PerToken):
         return layout.unpack(out)
 
 
-class FeedForward(PerToken):
+class MLP(PerToken):
+    """What the feed-forwards share: they take a batch, or a list of tokens as an expert does."""
+
+    dim: int
+    _takes_token_lists = True
+
+    def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
+        if mask is None and isinstance(x, Tensor) and x.ndim == 2:
+            check_features(x[None], self.dim)
+            return self._on_tokens(x)
+        layout = checked_layout(x, mask, self.dim)
+        return layout.unpack(self._on_tokens(layout.pack(x)))
+
+    def _on_tokens(self, tokens: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class FeedForward(MLP):
     """`down_proj(activation(up_proj(x)))`, by default with GELU and a hidden size of 4 * dim.
 
-    `dropout` applies to the hidden layer.
+    `dropout` applies to the hidden layer. Without a mask it also takes a list of tokens, (tokens,
+    dim), so that it can be one of a mixture's experts inside `Tokenwise`.
 
     >>> FeedForward(8)(torch.randn(2, 5, 8)).shape
     torch.Size([2, 5, 8])
@@ -81,19 +102,18 @@ class FeedForward(PerToken):
         self.dropout = nn.Dropout(dropout)
         self.down_proj = nn.Linear(hidden_dim, dim, bias=bias)
 
-    def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
-        layout = checked_layout(x, mask, self.dim)
-        hidden = run_faster(self.up_proj, layout.pack(x))
+    def _on_tokens(self, tokens: Tensor) -> Tensor:
+        hidden = run_faster(self.up_proj, tokens)
         hidden = run_faster(self.activation, hidden)
         hidden = run_faster(self.dropout, hidden)
-        out = run_faster(self.down_proj, hidden)
-        return layout.unpack(out)
+        return run_faster(self.down_proj, hidden)
 
 
-class GatedFeedForward(PerToken):
+class GatedFeedForward(MLP):
     """`down_proj(activation(gate_proj(x)) * up_proj(x))`: by default Llama's SwiGLU, with no bias.
 
-    The default hidden size, 8 * dim // 3, gives about as many parameters as `FeedForward`.
+    The default hidden size, 8 * dim // 3, gives about as many parameters as `FeedForward`. Like
+    that one, it also takes (tokens, dim) without a mask.
 
     >>> GatedFeedForward(6).up_proj
     Linear(in_features=6, out_features=16, bias=False)
@@ -118,15 +138,12 @@ class GatedFeedForward(PerToken):
         self.dropout = nn.Dropout(dropout)
         self.down_proj = nn.Linear(hidden_dim, dim, bias=bias)
 
-    def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
-        layout = checked_layout(x, mask, self.dim)
-        tokens = layout.pack(x)
+    def _on_tokens(self, tokens: Tensor) -> Tensor:
         gate = run_faster(self.gate_proj, tokens)
         gate = run_faster(self.activation, gate)
         hidden = gate * run_faster(self.up_proj, tokens)
         hidden = run_faster(self.dropout, hidden)
-        out = run_faster(self.down_proj, hidden)
-        return layout.unpack(out)
+        return run_faster(self.down_proj, hidden)
 
 
 def _checked_activation(activation: nn.Module | None, default: nn.Module) -> nn.Module:

@@ -117,7 +117,7 @@ class Survey:
 
     def _alone(self, row: Batch) -> Shapes | None:
         """The shapes for a `Batch.alone`. They may depend on its values, not only on its length."""
-        inputs = row.per_token | row.per_sequence
+        inputs = row.per_token | row.per_pair | row.per_sequence
         values = tuple(tuple(each[0].flatten().tolist()) for each in inputs.values())
         if values not in self._measured:
             self._measured[values] = self.shapes(row)

@@ -19,7 +19,9 @@ from maskedlayers.testing.tracing import Trace
 
 _COARSE = "Unsure: half precision can flip a choice, such as a router's. Confirm it in float32."
 REFUSED = "the module refuses the smaller batch"
-_OWN_INPUTS = "If call= brings tensors of its own, pass them as per_token= or per_sequence=."
+_OWN_INPUTS = (
+    "If call= brings tensors of its own, pass them as per_token=, per_pair= or per_sequence=."
+)
 
 
 class Examination:

@@ -17,19 +17,21 @@ from maskedlayers.testing.tracing import Trace
 
 def check_input_gradients(exam: Examination, batch: Batch, *, strict: bool) -> None:
     subject = exam.subject
-    batch = batch.arranged(lambda each: each.clone().requires_grad_(each.is_floating_point()))
+    batch = batch.copied(lambda each: each.clone().requires_grad_(each.is_floating_point()))
+    inputs = batch.per_token | batch.per_pair
 
     def shows(values: Tensor) -> Tensor:
         return values != 0 if strict else values.abs() > scale * subject.tolerance(moved=False)
 
-    for name, gradient in _gradients(exam, batch, batch.per_token).items():
-        scale = _largest(gradient[batch.mask])
+    for name, gradient in _gradients(exam, batch, inputs).items():
+        real = batch.real_pairs if name in batch.per_pair else batch.mask
+        scale = _largest(gradient[real])
         wrong = shows(gradient)
-        wrong[batch.mask] = False
+        wrong[real] = False
         if wrong.any():
             gaps = torch.where(wrong, gradient.abs(), 0)[:, None]
             gap, place = worst(gaps, name or "output", Axes(gradient.shape, 0, {1: "tokens"}))
-            _gradients(exam, batch, batch.per_token, trace := Trace(gradients=True))
+            _gradients(exam, batch, inputs, trace := Trace(gradients=True))
             culprit = exam.trail().of_symptom(batch, trace, lambda r: shows(r.values[~r.real]))
             finding = f"The padding receives a gradient, {subject.mode}: up to {gap}, at {place}."
             raise leak_error(subject.module, "gradient", finding, culprit)

@@ -34,6 +34,7 @@ def check_padding(
     mask: Tensor | Layout,
     *,
     per_token: Inputs = None,
+    per_pair: Inputs = None,
     per_sequence: Inputs = None,
     call: CallModule | None = None,
     output_mask: OutputMask | None = None,
@@ -51,6 +52,7 @@ def check_padding(
         mask: True or 1 at real tokens. If it has no padding, the rows are shortened on the right.
         per_token: further inputs by name, each (batch, time, ...). They are padded, moved, cut and
             checked along with `x`, and go to the module, or to `call`, as keywords.
+        per_pair: the same for inputs with two time axes, (batch, time, time, ...).
         per_sequence: further inputs by name, each (batch, ...), which follow their rows.
         call: `call(module, x, mask)`, in place of `module(x, mask)`. Every tensor in the output is
             checked, whether bare or in tuples, lists, dicts and dataclasses.
@@ -64,7 +66,7 @@ def check_padding(
     >>> x, mask = torch.randn(2, 3, 4), torch.tensor([[1, 1, 1], [1, 0, 0]])
     >>> check_padding(MaskedMeanPool(), x, mask, strict=True)
     """
-    batch = probes.with_padding(_batch(x, mask, per_token, per_sequence))
+    batch = probes.with_padding(_batch(x, mask, per_token, per_pair, per_sequence))
     subject = Subject(module, _with_mask(module, call, mask), tolerance, output_mask)
     moves = probes.move_probes(batch) if strict else ()
     with Examination("padding", subject, batch, moves).running() as exam:
@@ -88,6 +90,7 @@ def check_causal(
     mask: Mask = None,
     *,
     per_token: Inputs = None,
+    per_pair: Inputs = None,
     per_sequence: Inputs = None,
     call: CallModule | None = None,
     output_mask: OutputMask | None = None,
@@ -101,12 +104,14 @@ def check_causal(
     >>> from maskedlayers import DecoderBlock
     >>> check_causal(DecoderBlock(8, 2), torch.randn(2, 5, 8))
     """
-    batch = _batch(x, mask, per_token, per_sequence)
+    batch = _batch(x, mask, per_token, per_pair, per_sequence)
     if batch.lengths.max() < 2:
         raise ValueError("this check would prove nothing: give a row at least two real tokens.")
     if call is None and mask is None:
         with suppress(TypeError, AttributeError):
-            inspect.signature(module.forward).bind(x, **per_token or {}, **per_sequence or {})
+            inspect.signature(module.forward).bind(
+                x, **batch.per_pair, **per_token or {}, **per_sequence or {}
+            )
             call = lambda module, x, _, **inputs: module(x, **inputs)  # noqa: E731
     subject = Subject(module, _with_mask(module, call, mask), tolerance, output_mask)
     with Examination("future", subject, batch).running() as exam:
@@ -135,7 +140,7 @@ def check_cache(
     >>> from maskedlayers.models import GPT
     >>> check_cache(GPT(50, 8, num_heads=2, num_layers=1), torch.randint(50, (2, 9)))
     """
-    batch = _batch(x, None, per_token, per_sequence)
+    batch = _batch(x, None, per_token, None, per_sequence)
     if len(batch.x) == 1:  # It takes two rows to be uneven.
         batch = batch.take([0, 0])
 
@@ -160,6 +165,7 @@ def check_documents(
     documents: Tensor,
     *,
     per_token: Inputs = None,
+    per_pair: Inputs = None,
     per_sequence: Inputs = None,
     call: CallModule | None = None,
     tolerance: float | None = None,
@@ -189,7 +195,7 @@ def check_documents(
             return module(batch.x, Layout(ids != 0, documents=ids), **inputs)
         return call(module, batch.x, ids, **inputs)
 
-    batch = _batch(x, Layout(documents != 0), per_token, per_sequence, documents)
+    batch = _batch(x, Layout(documents != 0), per_token, per_pair, per_sequence, documents)
     apart = batch.apart()
     if len(apart.mask) == len(batch.used_rows):
         raise ValueError("this check would prove nothing: put at least two documents in a row.")
@@ -200,7 +206,12 @@ def check_documents(
 
 
 def _batch(
-    x: Tensor, mask: Mask, per_token: Inputs, per_sequence: Inputs, documents: Tensor | None = None
+    x: Tensor,
+    mask: Mask,
+    per_token: Inputs,
+    per_pair: Inputs,
+    per_sequence: Inputs,
+    documents: Tensor | None = None,
 ) -> Batch:
     real = as_mask(mask, x, name="mask" if documents is None else "documents").clone()
     tokens = _inputs("per_token", per_token, real.shape) | {X: x.detach().clone()}
@@ -210,13 +221,14 @@ def _batch(
             f"this check would prove nothing on {int(real.sum())} real tokens in a batch of "
             f"shape {tuple(real.shape)}. It needs two slots or more, and finite real tokens."
         )
-    batch = Batch(tokens, {}, real, documents)
+    pairs = _inputs("per_pair", per_pair, (*real.shape, real.shape[1]))
+    batch = Batch(tokens, {}, real, documents, per_pair=pairs)
     count = len(real if documents is None else batch.apart().mask)
     return replace(batch, per_sequence=_inputs("per_sequence", per_sequence, (count,)))
 
 
 def _inputs(kind: str, inputs: Inputs, shape: tuple[int, ...]) -> dict[str, Tensor]:
-    """Copies of the `per_token` or `per_sequence` inputs, whose shapes must start with `shape`."""
+    """Copies of the inputs of one `kind`, whose shapes must start with `shape`."""
     if not isinstance(inputs, Mapping | None):
         raise TypeError(f"{kind} must be a dict from keywords to tensors, got {describe(inputs)}")
     for name, each in (inputs or {}).items():

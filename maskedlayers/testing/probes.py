@@ -100,7 +100,7 @@ def move_probes(batch: Batch) -> Iterator[Probe]:
 
 def strict_probes(batch: Batch, pooled: bool) -> Iterator[Probe]:
     yield from move_probes(batch)
-    floats = any(each.is_floating_point() for each in batch.per_token.values())
+    floats = any(each.is_floating_point() for each in (batch.per_token | batch.per_pair).values())
     for poison in (torch.nan, torch.inf) if floats else (-100,):
         yield Probe(f"{poison} in the padding", batch, _poisoned(batch, poison))
     # What follows a pool sees an empty row as one more vector, so in training it may count it.

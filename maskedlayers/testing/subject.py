@@ -147,8 +147,10 @@ class Subject:
         return rounding(self._dtypes, moved=moved)
 
     def _call(self, batch: Batch, cache: KVCache | None) -> Any:
-        batch = batch.arranged(torch.clone)  # The module may write into its inputs.
-        inputs = {name: each for name, each in batch.per_token.items() if name != X}
+        batch = batch.copied()  # The module may write into its inputs.
+        inputs = {
+            name: each for name, each in batch.per_token.items() if name != X
+        } | batch.per_pair
         inputs |= {name: each.clone() for name, each in batch.per_sequence.items()}
         with nullcontext() if cache is None else cache.step():
             return self.call(batch, cache, inputs)

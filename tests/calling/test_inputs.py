@@ -142,7 +142,7 @@ def test_an_input_that_would_broadcast_is_refused(name, storage):
 
 
 def test_a_name_that_is_not_in_a_tuple_is_refused():
-    with pytest.raises(TypeError, match="tuples of names"):
+    with pytest.raises(TypeError, match="per_token is a tuple of names"):
         type("Wrong", (ml.MaskedLayer,), {"per_token": "times"})
 
 

@@ -57,7 +57,7 @@ def test_editing_keeps_every_layer_and_the_mask():
         (nn.GroupNorm(2, 8), "MaskedGroupNorm"),
         (nn.LSTM(8, 8), "MaskedRNN"),
         (nn.Sequential(nn.ReLU(), nn.Conv1d(8, 8, 3)), "MaskedConv1d"),
-        (nn.Sequential(ml.FeedForward(8)), "without its mask"),
+        (nn.Sequential(ml.SelfAttention(8, 2)), "without its mask"),
         (nn.LayerNorm((7, 8)), "Tokenwise"),
         (nn.Softmax(dim=1), "Tokenwise"),
         (SneakyLinear(8, 8), "MaskedLayer"),

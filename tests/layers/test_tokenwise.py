@@ -45,3 +45,19 @@ def test_a_stack_refuses_torchscript_with_a_fix_that_works(traced):
     with pytest.raises(TypeError, match="Tokenwise"):
         ml.MaskedSequential(module)
     close(ml.MaskedSequential(ml.Tokenwise(module))(x, HOLES)[HOLES], plain(x[HOLES]))
+
+
+@pytest.mark.parametrize("kind", [ml.FeedForward, ml.GatedFeedForward])
+def test_a_feed_forward_takes_a_list_of_tokens_and_may_be_an_expert(kind):
+    class WithMask(kind):
+        def forward(self, x, mask=None):
+            return super().forward(x, mask)
+
+    layer, x, mask = kind(512), torch.randn(2, 3, 512), ml.lengths_to_mask([3, 1])
+    torch.testing.assert_close(ml.Tokenwise(nn.Sequential(layer))(x, mask), layer(x, mask))
+    with torch.no_grad():
+        assert layer(x[0, :0]).shape == (0, 512)  # An expert that no token has chosen
+    with pytest.raises(ValueError, match="width of 5"):
+        layer(x[0, :, :5])
+    with pytest.raises(TypeError, match="without its mask"):
+        ml.Tokenwise(WithMask(8))

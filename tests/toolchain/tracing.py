@@ -41,7 +41,7 @@ def as_branches(names):
 
 # Each graph has a high fixed cost, so a few groups hold every kind of layer between them.
 GROUPS = {
-    "attention": as_branches("attention_modern causal_long causal_modern alibi relative"),
+    "attention": as_branches("attention_modern causal_long causal_modern alibi relative pairs"),
     "tokens": stacked(
         "sinusoidal limit users tokenwise batch_norm group_norm post_norm_block llama_block"
     ),

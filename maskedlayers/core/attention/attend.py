@@ -6,6 +6,7 @@ from maskedlayers.core.attention.buckets import attend_in_buckets
 from maskedlayers.core.attention.compiled import attend_in_operator
 from maskedlayers.core.attention.flash import attend_with_flash, suits_flash
 from maskedlayers.core.attention.kernel import attend_rows, block_size
+from maskedlayers.core.attention.pairs import Pairs
 from maskedlayers.core.attention.scoring import Grid, Scoring
 from maskedlayers.core.batch.sequences import Sequences
 from maskedlayers.core.cache.states import ROOM_STEP, Keys, recurring_room
@@ -13,18 +14,25 @@ from maskedlayers.core.runtime.modes import is_eager, is_readable, is_traced
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, queries: Sequences, keys: Sequences, scoring: Scoring
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    queries: Sequences,
+    keys: Sequences,
+    scoring: Scoring,
+    pairs: Pairs | None = None,
 ) -> Tensor:
     """Each sequence of `queries` attends to its own of `keys`."""
     are_even = queries.is_even and keys.is_even
-    if not are_even and suits_flash(v, queries, keys, scoring):
+    if not are_even and pairs is None and suits_flash(v, queries, keys, scoring):
         return attend_with_flash(q, k, v, queries, keys, scoring)
     in_rows = are_even or queries.has_stand_ins or keys.has_stand_ins
     if not in_rows and not is_traced():
-        return attend_in_buckets(q, k, v, queries, keys, scoring)
+        return attend_in_buckets(q, k, v, queries, keys, scoring, pairs)
     # The operator's dropout builds every score, which an accelerator's fused kernels do not.
-    if not in_rows and (q.is_cpu or not scoring.dropout):
+    if not in_rows and pairs is None and (q.is_cpu or not scoring.dropout):
         return attend_in_operator(q, k, v, queries, keys, scoring)
+    scoring = scoring if pairs is None else pairs.in_rows(scoring)
     grid = keys.memo("grid", lambda: Grid(None if keys.is_even else keys.device_lengths))
     rows = queries.to_rows(q), keys.to_rows(k), keys.to_rows(v)
     return queries.from_rows(attend_rows(*rows, scoring, grid))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from maskedlayers.core.attention import kernel
+from maskedlayers.core.attention.pairs import Pairs
 from maskedlayers.core.attention.scoring import Grid, Scoring
 from maskedlayers.core.attention.sdpa import safe_width
 from maskedlayers.core.batch.sequences import Sequences, equal_groups
@@ -33,15 +34,28 @@ _MOST_SLOTS = 8  # For each real token, so that memory follows the real tokens o
 
 
 def attend_in_buckets(
-    q: Tensor, k: Tensor, v: Tensor, queries: Sequences, keys: Sequences, scoring: Scoring
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    queries: Sequences,
+    keys: Sequences,
+    scoring: Scoring,
+    pairs: Pairs | None = None,
 ) -> Tensor:
     """On (tokens, heads, head_dim), in eager mode."""
     if not queries.size:
+        scoring = scoring if pairs is None else pairs.in_buckets(scoring, _one_bucket)[0]
         return kernel.attend_rows(q[None], k[None], v[None], scoring, Grid(None))[0]
     reach = None if scoring.window is None else 3 * max(scoring.window, kernel.MIN_BLOCK)
     by_query, by_key = plan_buckets(v, q.shape[1] * q.shape[2], queries, keys, reach)
-    parts = zip(by_query.split(q), by_key.split(k), by_key.split(v), by_key.grids, strict=True)
-    return by_query.join([kernel.attend_rows(q, k, v, scoring, grid) for q, k, v, grid in parts])
+    grids = by_key.grids
+    scorings = [scoring] * len(grids) if pairs is None else pairs.in_buckets(scoring, by_key.split)
+    parts = zip(by_query.split(q), by_key.split(k), by_key.split(v), scorings, grids, strict=True)
+    return by_query.join([kernel.attend_rows(*part) for part in parts])
+
+
+def _one_bucket(tokens: Tensor) -> list[Tensor]:
+    return [tokens[None]]
 
 
 def plan_buckets(

@@ -1,5 +1,7 @@
 """Attention on rectangles, (rows, time, heads, head_dim)."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -27,14 +29,24 @@ def attend_rows(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, grid: Grid) -
     # is linear in time. So is that of split's backward, where slicing would be quadratic.
     keys, values, out = k.split(size, dim=1), v.split(size, dim=1), []
     ahead = 0 if scoring.causal and grid.starts() == (0, 0) else 1
+    masks, biases = _in_blocks(scoring.pair_mask, size), _in_blocks(scoring.pair_bias, size)
     for i, block in enumerate(q.split(size, dim=1)):
         near = slice(max(i - 1, 0), i + ahead + 1)
         k, v = torch.cat(keys[near], dim=1), torch.cat(values[near], dim=1)
         # If only distances matter, the blocks are all alike and share one mask.
         first_key = 0 if scoring.causal and scoring.bias is None else near.start * size
         place = grid.block(first_key + (i - near.start) * size, first_key)
-        out.append(_attend(block, k, v, scoring, place))
+        own = scoring._replace(pair_mask=masks(i, near), pair_bias=biases(i, near))
+        out.append(_attend(block, k, v, own, place))
     return torch.cat(out, dim=1)
+
+
+def _in_blocks(pairs: Tensor | None, size: int) -> Callable[[int, slice], Tensor | None]:
+    """A function that gives those of one block of queries, and of some blocks of keys."""
+    if pairs is None:
+        return lambda *_: None
+    blocks = pairs.split(size, dim=2)
+    return lambda i, near: blocks[i][..., near.start * size : near.stop * size]
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, grid: Grid) -> Tensor:
@@ -65,4 +77,6 @@ def _zeros_in_the_graph(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Te
     if scoring.bias is not None:
         first = torch.zeros(1, dtype=torch.long, device=q.device)
         zero = zero + scoring.biases(first, first.clone())[:0].sum()
+    if scoring.pair_bias is not None:
+        zero = zero + scoring.pair_bias[:0].sum()
     return q * 0 + zero.to(q.dtype)

@@ -56,7 +56,7 @@ class Sight(NamedTuple):
     """To broadcast to (rows, heads, queries, keys)."""
     is_causal: bool = False
     sees: Tensor | None = None
-    """False for the queries whose output must be cleared, as their bias blocks every key."""
+    """False for the queries whose output must be cleared, as every key is blocked."""
 
 
 class Scoring(NamedTuple):
@@ -74,13 +74,24 @@ class Scoring(NamedTuple):
     """The position of the last real query, if that is not the last real key's."""
     generator: torch.Generator | None = None
     """Where dropout draws from, if it must be drawn again."""
+    pair_mask: Tensor | None = None
+    """That of one rectangle, (rows, heads or 1, queries, keys), as is `pair_bias`."""
+    pair_bias: Tensor | None = None
+
+    @property
+    def has_bias(self) -> bool:
+        return self.bias is not None or self.pair_bias is not None
 
     def sight(self, grid: Grid, q: Tensor, k: Tensor) -> Sight:
         """For (rows, time, ...) queries and keys. It has a mask only if nothing else will do."""
-        if self.bias is not None:
+        if self.has_bias:
             mask = self.biased(grid, q, k)
             sees = (mask != -torch.inf).any(-1, keepdim=True)
             return Sight(torch.where(sees, mask, 0).contiguous(), sees=sees)
+        if self.pair_mask is not None:
+            allowed = self.allowed(grid, q, k)
+            sees = allowed.any(-1, keepdim=True)
+            return Sight((allowed | ~sees).contiguous(), sees=sees)
         if self.window is None:
             if self.causal and grid.starts() == (0, 0):  # Padding comes last, so this hides it too.
                 return Sight(is_causal=True)
@@ -98,7 +109,7 @@ class Scoring(NamedTuple):
         return Sight(grid.memo(("mask", self.causal, self.window, q.shape[1], k.shape[1]), make))
 
     def allowed(self, grid: Grid, q: Tensor, k: Tensor) -> Tensor:
-        """True where causality, the window and the padding let a query see a key."""
+        """True where causality, the window, the padding and `pair_mask` let a query see a key."""
         query, key = _positions(grid.first_query, q)[..., None], _positions(grid.first_key, k)
         query, key = query[:, None], key[:, None, None]
         if self.causal:
@@ -107,7 +118,9 @@ class Scoring(NamedTuple):
             allowed = key < grid.lengths[:, None, None, None]
         else:
             allowed = key >= 0
-        return allowed if self.window is None else allowed & ((query - key).abs() < self.window)
+        if self.window is not None:
+            allowed = allowed & ((query - key).abs() < self.window)
+        return allowed if self.pair_mask is None else allowed & self.pair_mask
 
     def _cached(self, grid: Grid, q: Tensor, k: Tensor) -> Tensor | None:
         """The part of the layer's causal mask that this grid needs, if it lies inside."""
@@ -117,7 +130,15 @@ class Scoring(NamedTuple):
         return part[None, None] if part.shape == (q.shape[1], k.shape[1]) else None
 
     def biased(self, grid: Grid, q: Tensor, k: Tensor) -> Tensor:
-        """The user's bias where a pair is `allowed`, and -inf elsewhere."""
+        """The sum of the biases where a pair is `allowed`, and -inf elsewhere."""
+        bias: Any = self.pair_bias
+        if self.bias is not None:
+            by_position = self._by_position(grid, q, k)
+            bias = by_position if bias is None else bias + by_position
+        return torch.where(self.allowed(grid, q, k), bias.to(q.dtype), -torch.inf)
+
+    def _by_position(self, grid: Grid, q: Tensor, k: Tensor) -> Tensor:
+        """The user's `score_bias` for this grid, (rows or 1, heads or 1, queries, keys)."""
         query, key = _positions(grid.first_query, q), _positions(grid.first_key, k)
         if grid.lengths is not None:  # A table of biases need not reach as far as the padding.
             key = key.minimum(last := last_position(grid.lengths))
@@ -125,11 +146,9 @@ class Scoring(NamedTuple):
         if self.last_query is not None:
             query = query.minimum(self.last_query)
         if key.shape[0] == 1:
-            bias = self.biases(query.flatten(), key[0]).unflatten(1, query.shape).transpose(0, 1)
-        else:
-            rows = zip(query.expand(len(key), -1), key, strict=True)
-            bias = torch.stack([self.biases(own.clone(), keys) for own, keys in rows])
-        return torch.where(self.allowed(grid, q, k), bias.to(q.dtype), -torch.inf)
+            return self.biases(query.flatten(), key[0]).unflatten(1, query.shape).transpose(0, 1)
+        rows = zip(query.expand(len(key), -1), key, strict=True)
+        return torch.stack([self.biases(own.clone(), keys) for own, keys in rows])
 
     def biases(self, query: Tensor, key: Tensor) -> Tensor:
         """The user's `score_bias` for these positions, (heads or 1, queries, keys)."""

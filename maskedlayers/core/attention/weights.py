@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from einops import einsum, rearrange
 from torch import Tensor
 
+from maskedlayers.core.attention.pairs import Pairs
 from maskedlayers.core.attention.scoring import Grid, Scoring
 from maskedlayers.core.batch.layout import Layout
 from maskedlayers.core.batch.sequences import widen
@@ -16,16 +17,22 @@ def _weights_of_rows(q: Tensor, k: Tensor, grid: Grid, scoring: Scoring) -> Tens
     q, k = widen(q), widen(k).repeat_interleave(q.shape[2] // k.shape[2], dim=2)
     scores = einsum(q, k, "rows queries heads dim, rows keys heads dim -> rows heads queries keys")
     scores = scores * (scoring.scale or q.shape[-1] ** -0.5)
-    if scoring.bias is None or not scores.numel():
+    if not scoring.has_bias or not scores.numel():
         return safe_softmax(scores, scoring.allowed(grid, q, k), -1)
     return safe_softmax(scores + scoring.biased(grid, q, k), None, -1)
 
 
 def attention_weights(
-    q: Tensor, k: Tensor, queries: Layout, keys: Layout, scoring: Scoring
+    q: Tensor,
+    k: Tensor,
+    queries: Layout,
+    keys: Layout,
+    scoring: Scoring,
+    pairs: Pairs | None = None,
 ) -> Tensor:
     """(batch, heads, queries, keys), before dropout. Blocked pairs and padding are zero."""
     own, other = queries.sequences, keys.sequences
+    scoring = scoring if pairs is None else pairs.in_rows(scoring)
     grid = Grid(other.device_lengths)
     weights = _weights_of_rows(own.to_rows(q), other.to_rows(k), grid, scoring)
     weights = own.from_rows(rearrange(weights, "rows heads query key -> rows query heads key"))

@@ -94,6 +94,13 @@ def refuse_cache(what: str, fix: str) -> NoReturn:
     raise TypeError(f"{what} takes no cache: fed in chunks, it would give a wrong answer. {fix}")
 
 
+def refuse_pairs(name: str) -> NoReturn:
+    raise ValueError(
+        f"{name} cannot be used with a cache, as a chunk's pairs leave out its past. Run whole "
+        "sequences without one, or use a score_bias, which knows only positions."
+    )
+
+
 class Undo:
     """Calling it puts the ledger and the thread back as they were when this was made."""
 
