@@ -31,8 +31,8 @@ def like_a_gpu() -> Iterator[None]:
     def forward(q: Tensor, *_: object, **__: object) -> tuple[Tensor, ...]:
         return q.clone(), *(q.new_empty(0) for _ in range(4))
 
-    def backward(gradient: Tensor, *_: object, **__: object) -> tuple[Tensor, ...]:
-        return gradient.clone(), gradient.clone(), gradient.clone()
+    def backward(gradient: Tensor, *saved: Tensor, **_: object) -> tuple[Tensor, ...]:
+        return tuple(each.clone() for each in saved[:3])  # Those have the shapes of q, k and v.
 
     with ExitStack() as undo:
         kernels = torch.library.Library("aten", "IMPL")

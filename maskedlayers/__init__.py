@@ -2,7 +2,7 @@
 
 from maskedlayers import functional, migrations
 from maskedlayers.calling.base import MaskedLayer, MaskedPool
-from maskedlayers.core.batch.collating import pack_batch, pad_batch
+from maskedlayers.core.batch.collating import join_batches, pack_batch, pad_batch, unpad_batch
 from maskedlayers.core.batch.layout import Layout
 from maskedlayers.core.batch.masks import (
     as_mask,
@@ -91,6 +91,7 @@ __all__ = [
     "causal_mask",
     "functional",
     "generate",
+    "join_batches",
     "lengths_to_mask",
     "pack_batch",
     "pad_batch",
@@ -98,5 +99,6 @@ __all__ = [
     "skip_padding",
     "stream",
     "token_positions",
+    "unpad_batch",
     "zero_padding",
 ]

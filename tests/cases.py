@@ -146,6 +146,17 @@ def upsample():
     return ml.Sequencewise(module, channels_first=True, output_length=twice)
 
 
+class Scan(nn.Module):
+    """Is causal, works in place, and gives NaN on zeros."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.conv = UnitLength(), nn.Conv1d(DIM, DIM, 3)
+
+    def forward(self, x):
+        return self.conv(nn.functional.pad(self.norm(x.mul_(2)).mT, (2, 0))).mT.cumsum(1)
+
+
 def modern(kind, **options):
     return kind(DIM, 2, num_kv_heads=1, rotary=ml.RotaryEmbedding(4), **options)
 
@@ -186,6 +197,7 @@ CASES = {
     "cross": Case(Cross),
     "users": Case(lambda: ml.MaskedSequential(nn.Linear(DIM, DIM), RunningSum()), causal=True),
     "sequencewise": Case(upsample, compiles=False, exports=False),
+    "causal_module": Case(lambda: ml.Sequencewise(Scan(), causal=True), causal=True),
     "max_pool": Case(lambda: ml.MaskedMaxPool1d(3, 2, 1)),
     "avg_pool": Case(lambda: ml.MaskedAvgPool1d(3, 2, 1, ceil_mode=True, count_include_pad=False)),
     "seq2seq": Case(Translator, ids=True),

@@ -160,6 +160,6 @@ def check_layer(module: nn.Module) -> None:
         raise TypeError(
             f"{type(unwrap(module)).__name__} takes no mask, and may mix tokens. If it takes "
             "(batch, time, dim), wrap it as Sequencewise(module); if (batch, channels, time), add "
-            "channels_first=True. If it treats each token alone, Tokenwise(module) is faster. Or "
-            "else make it a MaskedLayer."
+            "channels_first=True; and if it never reads later tokens, causal=True. If it treats "
+            "each token alone, Tokenwise(module) is faster. Or else make it a MaskedLayer."
         )

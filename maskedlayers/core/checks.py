@@ -1,5 +1,6 @@
 """Refusing bad input, in eager mode and under torch's tracers alike."""
 
+from numbers import Real
 from typing import Any, NoReturn
 
 import torch
@@ -23,6 +24,11 @@ def check_sizes(minimum: int = 1, /, **sizes: int) -> None:
             raise TypeError(f"{name} must be an integer, got {size!r}")
         if size < minimum:
             raise ValueError(f"{name} must be at least {minimum}, got {size}")
+
+
+def check_fill(value: Any) -> None:
+    if not isinstance(value, Real):
+        raise TypeError(f"value must be a number, got {value!r}. Any will do: the mask hides it.")
 
 
 def check_batch(x: Tensor, name: str = "the input") -> None:
@@ -94,6 +100,18 @@ def check_mask(mask: Any, x: Tensor | None = None, name: str = "mask", wait: boo
     if mask.ndim != 2:
         _refuse_shape(mask, name, "(batch, time)", f"Use {name}[None] for a single sequence.")
     return mask
+
+
+def check_wide_mask(mask: Any, x: Tensor) -> Tensor | None:
+    """A mask of more than two axes, and of fewer than `x`, as bool. None for any other mask."""
+    if not isinstance(mask, Tensor) or not 2 < mask.ndim < x.ndim:
+        return None
+    if x.shape[: mask.ndim] != mask.shape:
+        raise ValueError(
+            f"the shape of x, {tuple(x.shape)}, must start with that of its mask; got shape "
+            f"{tuple(mask.shape)}. The mask's last axis is that of time."
+        )
+    return as_bool(mask)
 
 
 def check_fit(shape: tuple[int, ...], device: torch.device, x: Tensor, name: str) -> None:

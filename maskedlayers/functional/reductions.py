@@ -21,7 +21,7 @@ from maskedlayers.core.batch import handouts, reductions
 from maskedlayers.core.batch.layout import Mask
 from maskedlayers.core.batch.reading import as_layout, mask_in_place
 from maskedlayers.core.batch.sequences import amax, widen
-from maskedlayers.core.checks import as_bool, check_batch, check_features
+from maskedlayers.core.checks import check_batch, check_features, check_wide_mask
 from maskedlayers.core.runtime.compiling import with_own_code
 from maskedlayers.core.runtime.views import unviewed
 
@@ -156,13 +156,8 @@ def in_two_axes(x: Tensor, mask: Mask) -> tuple[Tensor, Mask, Callable[[Tensor],
     """`x` and its mask with one batch axis, and the function that gives a result its own back."""
     if mask is None or not isinstance(x, Tensor) or not x.is_floating_point():
         check_features(x)
-    if not isinstance(mask, Tensor) or not 2 < mask.ndim < x.ndim:
+    if (wide := check_wide_mask(mask, x)) is None:
         return x, mask, lambda out: out
-    if x.shape[: mask.ndim] != mask.shape:
-        raise ValueError(
-            f"the shape of x, {tuple(x.shape)}, must start with that of its mask; got shape "
-            f"{tuple(mask.shape)}. The mask's last axis is the one to reduce."
-        )
-    rows = mask.shape[:-1]
-    flat = x.flatten(0, len(rows) - 1), handouts.note(as_bool(mask).flatten(0, -2).clone())
+    rows = wide.shape[:-1]
+    flat = x.flatten(0, len(rows) - 1), handouts.note(wide.flatten(0, -2).clone())
     return *flat, lambda out: out.unflatten(0, rows)

@@ -106,7 +106,8 @@ class Block(MaskedLayer):
             if getattr(layer, "sees_future", False) and not self._attention.sees_future:
                 raise TypeError(
                     f"{type(layer).__name__} sees the future. Give {type(self).__name__} causal "
-                    "parts, such as CausalSelfAttention and nn.LayerNorm, or use an EncoderBlock."
+                    "parts, such as CausalSelfAttention, nn.LayerNorm and "
+                    "Sequencewise(module, causal=True), or use an EncoderBlock."
                 )
 
     def extra_repr(self) -> str:

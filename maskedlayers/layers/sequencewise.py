@@ -9,14 +9,16 @@ from torch import Tensor, nn
 from maskedlayers.calling.base import MaskedLayer
 from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.reading import as_layout
+from maskedlayers.core.batch.rectangles import Rectangles
 from maskedlayers.core.batch.sequences import Sequences, equal_groups
 from maskedlayers.core.batch.static import ordinary
-from maskedlayers.core.cache.steps import require_whole_sequences
+from maskedlayers.core.cache.kv_cache import KVCache
+from maskedlayers.core.cache.steps import refuse_cache, require_whole_sequences
 from maskedlayers.core.checks import check_features, describe, refuse_frequency_scaling
 from maskedlayers.core.runtime.compiling import uncompiled
 from maskedlayers.core.runtime.hooks import is_sharded, kind_of
 from maskedlayers.core.runtime.internals import BatchNorm
-from maskedlayers.core.runtime.modes import has_values, is_exported
+from maskedlayers.core.runtime.modes import has_values, is_exported, is_traced
 
 
 class Sequencewise(MaskedLayer):
@@ -28,6 +30,10 @@ class Sequencewise(MaskedLayer):
     Args:
         channels_first: the module takes and returns (rows, ..., length), as `nn.Conv1d` does.
         output_length: gives the output's length for an input's, if the module changes it.
+        causal: the module never reads later tokens, as Mamba or a causal convolution does not.
+            Padding on the right then does no harm, so it runs on a few groups of similar lengths,
+            or on whole rows where the mask cannot be read. The layer can then stand in a
+            `DecoderBlock`, compile and export. It takes no cache.
 
     >>> double = Sequencewise(
     ...     nn.Upsample(scale_factor=2), channels_first=True, output_length=lambda n: 2 * n
@@ -36,7 +42,7 @@ class Sequencewise(MaskedLayer):
     tensor([1., 1., 0., 0.])
     """
 
-    sees_future = True
+    sees_future, takes_cache, causal = True, False, False
 
     def __init__(
         self,
@@ -44,6 +50,7 @@ class Sequencewise(MaskedLayer):
         *,
         channels_first: bool = False,
         output_length: Callable[[int], int] | None = None,
+        causal: bool = False,
     ) -> None:
         super().__init__()
         if not isinstance(module, nn.Module):
@@ -52,17 +59,23 @@ class Sequencewise(MaskedLayer):
             raise TypeError(
                 f"output_length must be a function such as `lambda n: 2 * n`, got {output_length!r}"
             )
+        if causal and output_length is not None:
+            raise ValueError(
+                "causal=True cannot go with output_length: if the length changes, an output may "
+                "read the padding that follows its sequence. Leave causal out."
+            )
         self.module, self.channels_first, self.output_length = module, channels_first, output_length
+        self.causal, self.sees_future = causal, not causal
 
-    def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
+    def forward(self, x: Tensor, mask: Mask = None, *, cache: KVCache | None = None) -> Tensor:
+        if cache is not None:
+            refuse_cache("Sequencewise", "Its module keeps no past, so run whole sequences.")
         require_whole_sequences(self)
-        return uncompiled(self._forward)(x, mask)
-
-    def _forward(self, x: Tensor, mask: Mask) -> Tensor:
-        layout = as_layout(mask, x)
-        if x.is_floating_point() and x.ndim < 3:
-            check_features(x)
         _refuse_mixing_rows(self.module)
+        return self._causally(x, mask) if self.causal else uncompiled(self._by_length)(x, mask)
+
+    def _by_length(self, x: Tensor, mask: Mask) -> Tensor:
+        layout = _checked_layout(x, mask)
         if is_sharded(self.module):
             raise TypeError(
                 "FSDP shards a part inside this Sequencewise. Each rank calls that part once for "
@@ -76,16 +89,31 @@ class Sequencewise(MaskedLayer):
             if lengths[group[0]] and self._length(lengths[group[0]]):
                 rows = self._call(torch.stack([pieces[i] for i in group]))
                 outs.update(zip(group, rows.unbind(), strict=True))
-        if not outs:  # A made-up sequence tells the width, and keeps the weights in the graph.
-            rows = ordinary(tokens).expand(1, self._a_length(before.width), *tokens.shape[1:])
-            outs[0] = self._call(rows + tokens[:0].sum().to(rows.dtype))[0, :0]
-        out = torch.cat([outs[i] for i in sorted(outs)])
+        out = torch.cat([outs[i] for i in sorted(outs)] or [self._nothing(tokens, before.width)])
         return after.unpack(after.sequences.read().convert(out, after.sequences))
+
+    def _causally(self, x: Tensor, mask: Mask) -> Tensor:
+        layout = _checked_layout(x, mask)
+        sequences, tokens = layout.sequences, layout.pack(x)
+        if not is_traced() and sequences.size == 0:
+            return layout.unpack(self._nothing(tokens, sequences.width))
+        # Ranks that share a sharded module must call it equally often.
+        if is_traced() or sequences.has_stand_ins or is_sharded(self.module):
+            return layout.unpack(sequences.from_rows(self._call(_whole_rows(tokens, sequences))))
+        buckets = sequences.memo("halving", lambda: _halving(sequences))
+        # Each is copied, as the module may work in place.
+        outs = [self._call(rows.clone()) for rows in buckets.split(tokens)]
+        return layout.unpack(buckets.join(outs))
+
+    def _nothing(self, tokens: Tensor, width: int) -> Tensor:
+        """No tokens. A made-up sequence tells their shape, and keeps the weights in the graph."""
+        rows = ordinary(tokens).expand(1, self._a_length(width), *tokens.shape[1:])
+        return self._call(rows + tokens[:0].sum().to(rows.dtype))[0, :0]
 
     def _call(self, rows: Tensor) -> Tensor:
         count, length = rows.shape[:2]
         out = self.module(rows.movedim(1, -1).contiguous() if self.channels_first else rows)
-        if not isinstance(out, Tensor) or out.ndim < 2 or len(out) != count:
+        if not isinstance(out, Tensor) or out.ndim < 2 or out.shape[0] != count:
             raise ValueError(
                 f"Sequencewise gave its module {count} sequences and got back {describe(out)}. "
                 "The module must return one tensor, with a row for each and a time axis."
@@ -117,7 +145,39 @@ class Sequencewise(MaskedLayer):
         return layout.resized(torch.tensor(lengths, dtype=torch.long, device="cpu"), width)
 
     def extra_repr(self) -> str:
-        return "channels_first=True" if self.channels_first else ""
+        options = {"channels_first": self.channels_first, "causal": self.causal}
+        return ", ".join(f"{name}=True" for name, is_on in options.items() if is_on)
+
+
+def _checked_layout(x: Tensor, mask: Mask) -> Layout:
+    layout = as_layout(mask, x)
+    if x.is_floating_point() and x.ndim < 3:
+        check_features(x)
+    return layout
+
+
+def _halving(sequences: Sequences) -> Rectangles:
+    """Longest first, a new bucket opens at half of the current one's longest sequence.
+
+    That needs few calls, and fewer slots than twice the real tokens, whatever the module costs.
+    """
+    lengths = sequences.tolist()
+    groups: list[list[int]] = []
+    for i in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
+        if groups and 2 * lengths[i] > lengths[groups[-1][0]]:
+            groups[-1].append(i)
+        elif lengths[i]:
+            groups.append([i])
+    return Rectangles(sequences, groups, [lengths[group[0]] for group in groups])
+
+
+def _whole_rows(tokens: Tensor, sequences: Sequences) -> Tensor:
+    """`to_rows`, with each row's last token as its padding, since zeros can make NaN."""
+    rows, lengths = sequences.to_rows(tokens), sequences.device_lengths
+    last = rows[torch.arange(sequences.count, device=rows.device), (lengths - 1).clamp(min=0)]
+    axes = (..., *(None,) * (tokens.ndim - 1))
+    filler = torch.where((lengths > 0)[axes], last.detach(), ordinary(tokens))
+    return torch.where(sequences.mask[axes], rows, filler[:, None])
 
 
 def _read(sequences: Sequences) -> Sequences:
@@ -125,7 +185,7 @@ def _read(sequences: Sequences) -> Sequences:
         raise TypeError(
             "Sequencewise must read the lengths, so it cannot be exported, traced or given a mask "
             "under torch.func or on the meta device. Pass a Layout built on the CPU, or for export "
-            "use a layer such as MaskedConv1d."
+            "use a layer such as MaskedConv1d. If the module is causal, pass causal=True."
         )
     return sequences.read()
 

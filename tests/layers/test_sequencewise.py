@@ -3,7 +3,8 @@ import torch
 from torch import nn
 
 import maskedlayers as ml
-from tests.cases import MASKS, close, poison
+from maskedlayers.testing import check_causal
+from tests.cases import CASES, MASKS, close, poison
 
 HOLES = MASKS["holes"]
 
@@ -75,3 +76,27 @@ def test_a_residual_takes_a_branch_that_halves_and_then_doubles_each_length(side
     assert not out[~mask].any()
     with pytest.raises(ValueError, match="changes a sequence's length"):
         layer(x, ml.lengths_to_mask([4, 3], width, side=side))
+
+
+def test_the_causal_form_halves_its_buckets_and_fills_them_with_real_tokens():
+    seen, lengths = [], [9, 40, 0, 20, 21, 1, 11, 10]
+    layer = ml.Sequencewise(nn.Identity(), causal=True)
+    layer.module.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    x, mask = ml.pad_batch([torch.rand(length, 3) + 1 for length in lengths], side="left")
+    close(layer(x, mask), x, 0)
+    assert [rows.shape[:2] for rows in seen] == [(2, 40), (2, 20), (2, 10), (1, 1)]
+    assert all(rows.min() >= 1 for rows in seen)
+    assert repr(layer).startswith("Sequencewise(\n  causal=True")
+
+
+def test_the_causal_form_stands_in_a_decoder_but_takes_no_cache_and_keeps_the_length():
+    layer, x, cache = CASES["causal_module"].build(), torch.randn(5, 7, 8), ml.KVCache()
+    block = ml.DecoderBlock(8, attention=layer)
+    check_causal(block, x, HOLES)
+    for run in (layer, block):
+        with pytest.raises(TypeError, match="Sequencewise takes no cache"):
+            run(x, cache=cache)
+    with pytest.raises(TypeError, match=r"sees the future.*causal=True"):
+        ml.DecoderBlock(8, attention=ml.Sequencewise(layer.module))
+    with pytest.raises(ValueError, match="causal=True cannot go with output_length"):
+        ml.Sequencewise(layer.module, causal=True, output_length=lambda n: n)

@@ -45,7 +45,9 @@ GROUPS = {
     "tokens": stacked(
         "sinusoidal limit users tokenwise batch_norm group_norm post_norm_block llama_block"
     ),
-    "windows": side_by_side("conv_same conv_causal conv_strided max_pool avg_pool stack"),
+    "windows": side_by_side(
+        "conv_same conv_causal conv_strided causal_module max_pool avg_pool stack"
+    ),
     "pools": side_by_side("mean max sum first last stats attention_pool"),
     "models": side_by_side("encoder gpt seq2seq", ids=True),
     "rnns": side_by_side("gru lstm", compiles=False),

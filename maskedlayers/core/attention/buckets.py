@@ -1,8 +1,6 @@
 """Attention on ragged sequences: they are cut into a few rectangles, with one call for each."""
 
-from array import array
-from collections.abc import Iterable
-from itertools import accumulate, groupby
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -12,6 +10,7 @@ from maskedlayers.core.attention import kernel
 from maskedlayers.core.attention.pairs import Pairs
 from maskedlayers.core.attention.scoring import Grid, Scoring
 from maskedlayers.core.attention.sdpa import safe_width
+from maskedlayers.core.batch.rectangles import Rectangles
 from maskedlayers.core.batch.sequences import Sequences, equal_groups
 from maskedlayers.core.runtime.devices import prefers_cudnn, recurring
 
@@ -80,38 +79,20 @@ def _costs_for(v: Tensor) -> Costs:
     return CUDNN_COSTS if prefers_cudnn(v.device) else HALF_COSTS
 
 
-class Buckets:
-    """Groups of sequences, each at least as wide as its longest. A row repeats its last token."""
+class Buckets(Rectangles):
+    """Those of attention, in sizes that suit the device, each with the `Grid` of its keys."""
 
     def __init__(self, sequences: Sequences, groups: list[list[int]]) -> None:
         lengths, on_cpu = sequences.tolist(), sequences.device.type == "cpu"
         if not on_cpu:  # Spare rows repeat a group's last sequence.
             groups = [each + each[-1:] * (recurring(len(each)) - len(each)) for each in groups]
         own = [[lengths[i] for i in group] for group in groups]
-        self._shapes = [(len(each), _width(each, on_cpu)) for each in own]
+        widths = [_width(each, on_cpu) for each in own]
+        super().__init__(sequences, groups, widths)
         self.grids = [
             Grid(None if min(each) == width else sequences.put(torch.tensor(each, device="cpu")))
-            for each, (_, width) in zip(own, self._shapes, strict=True)
+            for each, width in zip(own, widths, strict=True)
         ]
-        order = [i for group in groups for i in group]
-        self._into = self._back = None
-        if order != list(range(len(lengths))) or any(g.lengths is not None for g in self.grids):
-            widths = [width for count, width in self._shapes for _ in range(count)]
-            self._into, self._back = map(sequences.put, _indices(lengths, order, widths))
-
-    def split(self, tokens: Tensor) -> list[Tensor]:
-        """(tokens, ...) to (rows, width, ...) for each bucket."""
-        if self._into is not None:
-            tokens = tokens.index_select(0, self._into)
-        sizes = [count * width for count, width in self._shapes]
-        parts = tokens.split(sizes) if len(sizes) > 1 else [tokens]
-        return [torch.unflatten(x, 0, shape) for x, shape in zip(parts, self._shapes, strict=True)]
-
-    def join(self, parts: list[Tensor]) -> Tensor:
-        """Undo `split`."""
-        parts = [part.flatten(0, 1) for part in parts]
-        tokens = torch.cat(parts) if len(parts) > 1 else parts[0]
-        return tokens if self._back is None else tokens.index_select(0, self._back)
 
 
 def _width(lengths: list[int], on_cpu: bool) -> int:
@@ -120,25 +101,6 @@ def _width(lengths: list[int], on_cpu: bool) -> int:
         return safe_width(recurring(longest, 16))
     # Just short of a multiple of 16, attention takes twice as long. Padded rows may grow to it.
     return longest + -longest % 16 if min(lengths) < longest and longest % 16 > 8 else longest
-
-
-def _indices(lengths: list[int], order: list[int], widths: list[int]) -> tuple[Tensor, Tensor]:
-    """The token for each slot of the buckets, and the slot for each token."""
-    tokens = [0, *accumulate(lengths)]
-    slots = dict(zip(order, [0, *accumulate(widths)], strict=False))
-    into = _runs((tokens[i], lengths[i], width) for i, width in zip(order, widths, strict=True))
-    return into, _runs((slots.get(i, 0), length, length) for i, length in enumerate(lengths))
-
-
-def _runs(runs: Iterable[tuple[int, int, int]]) -> Tensor:
-    """For each (first, length, width): consecutive numbers, then the last to fill the width."""
-    numbers = array("q")  # torch would take several operators, or read a list ten times as slowly.
-    for first, length, width in runs:
-        numbers.extend(range(first, first + length))
-        numbers.extend(numbers[-1:] * (width - length))
-    if not numbers:
-        return torch.zeros(0, dtype=torch.long, device="cpu")
-    return torch.frombuffer(numbers, dtype=torch.long)
 
 
 def _cheapest_groups(

@@ -10,7 +10,14 @@ from maskedlayers.core.batch import handouts
 from maskedlayers.core.batch.layout import Layout, Mask
 from maskedlayers.core.batch.reading import as_layout, mask_in_place
 from maskedlayers.core.batch.sequences import keep
-from maskedlayers.core.checks import check_batch, check_mask, check_sizes, check_values, describe
+from maskedlayers.core.checks import (
+    check_batch,
+    check_mask,
+    check_sizes,
+    check_values,
+    check_wide_mask,
+    describe,
+)
 from maskedlayers.core.runtime.modes import is_traced
 
 Side = Literal["right", "left"]
@@ -47,10 +54,14 @@ def _shares_rows(layout: Layout) -> bool:
 def zero_padding(x: Tensor, mask: Mask) -> Tensor:
     """A copy of `x`, (batch, time, ...), with zeros at the padding, whatever was stored there.
 
+    As for a pool, the mask may have more than two axes, if `x` has at least one more than that.
+
     >>> zero_padding(torch.tensor([[1.0, float("nan")]]), torch.tensor([[1, 0]]))
     tensor([[1., 0.]])
     """
     check_batch(x)
+    if (wide := check_wide_mask(mask, x)) is not None:
+        return keep(x, wide.clone())  # The caller may edit its own before the backward pass.
     if (real := mask_in_place(mask, x)) is not None:
         return keep(x, real)
     layout = as_layout(mask, x)

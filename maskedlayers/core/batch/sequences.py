@@ -10,6 +10,7 @@ from torch import Tensor
 
 from maskedlayers.core.runtime.devices import upload
 from maskedlayers.core.runtime.modes import is_eager, is_exported, is_readable, is_traced
+from maskedlayers.core.runtime.views import unviewed
 
 T = TypeVar("T")
 
@@ -234,6 +235,12 @@ def spread(tokens: Tensor, index: Tensor, size: int) -> Tensor:
     if is_readable(tokens) and tokens.numel() >= _WORTH_ADDING:
         return zeros.index_add_(0, index, tokens)
     return zeros.index_put_((index,), tokens)
+
+
+def take_slots(x: Tensor, numbers: Tensor, fill: float) -> Tensor:
+    """For each of `numbers`, that slot of `x`, (batch, time, ...), from 1 on. 0 gives `fill`."""
+    slots = torch.cat([x.new_full((1, *x.shape[2:]), fill), flatten(x)])
+    return unviewed(torch.unflatten(slots.index_select(0, flatten(numbers)), 0, numbers.shape))
 
 
 def widen(x: Tensor) -> Tensor:

@@ -90,6 +90,16 @@ def require_whole_sequences(layer: nn.Module) -> None:
     raise error
 
 
+def refuse_in_a_step(function: str) -> None:
+    """`require_whole_sequences`, for a function."""
+    if _thread.scopes and _current_step() is not None and not is_in_backward():
+        raise TypeError(
+            f"{function} was called during a step, where a chunk would miss its past. Keep the "
+            "tokens that you need with cache.recall and cache.remember. If its input is no chunk, "
+            "or holds the past too, call it inside `with KVCache.paused():`."
+        )
+
+
 def refuse_cache(what: str, fix: str) -> NoReturn:
     raise TypeError(f"{what} takes no cache: fed in chunks, it would give a wrong answer. {fix}")
 
