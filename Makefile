@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 DEVICE ?= cpu
 BIN := $(VENV)/bin
+IS_NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 PYTEST := $(BIN)/python -m pytest -q
 
 .PHONY: help demo test test-quick test-weekly test-hub test-package lint docs bench audit
@@ -50,6 +51,10 @@ audit: $(VENV)/.dev ## Look for leaks in transformers' architectures, and try sk
 	$(BIN)/python -m benchmarks.architectures
 
 $(VENV)/.demo: pyproject.toml requirements-dev.txt
+	@$(PYTHON) -c '$(IS_NEW_ENOUGH)' || { echo "$(PYTHON) is not Python 3.11 or later." \
+		"Install a newer one, and name it, as in: make $(MAKECMDGOALS) PYTHON=python3.13"; exit 1; }
+	@test ! -e $(BIN)/python || $(BIN)/python -c '$(IS_NEW_ENOUGH)' || { \
+		echo "$(VENV) was made by an older Python. Remove it with: rm -r $(VENV)"; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -q -c requirements-dev.txt -e . numpy torchinfo tqdm
 	touch $@

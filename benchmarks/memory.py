@@ -12,6 +12,7 @@ from statistics import median
 from typing import TypeVar
 from unittest.mock import patch
 
+import peft
 import torch
 from torch import Tensor, nn
 
@@ -102,9 +103,9 @@ def feed_forward() -> Server:
     return ml.FeedForward(384), twin, 384
 
 
-def block() -> Server:
-    twin = nn.TransformerEncoderLayer(384, 12, 1536, 0.0, "gelu", batch_first=True)
-    return ml.EncoderBlock(384, 12), Unmasked(twin), 384
+def block(dim: int = 384) -> Server:
+    twin = nn.TransformerEncoderLayer(dim, dim // 32, 4 * dim, 0.0, "gelu", batch_first=True)
+    return ml.EncoderBlock(dim, dim // 32), Unmasked(twin), dim
 
 
 def skipping_bert() -> Server:
@@ -133,9 +134,44 @@ def lstm() -> Server:
     return ml.MaskedRNN(rnn), Recurrent(rnn), 128
 
 
+class Experts(nn.Module):
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.router, self.experts = nn.Linear(dim, 4), nn.ModuleList(mlp(dim) for _ in range(4))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        chosen, out = self.router(tokens).argmax(1), torch.zeros_like(tokens)
+        for number, expert in enumerate(self.experts):
+            out[chosen == number] = expert(tokens[chosen == number]).to(out.dtype)
+        return out
+
+
+def mlp(dim: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(dim, 4 * dim), nn.GELU(), nn.Linear(4 * dim, dim))
+
+
+def tokenwise(make: Callable[[int], nn.Module]) -> Server:
+    return ml.Tokenwise(module := make(256)), OnRealTokens(module), 256
+
+
+def lora() -> Server:
+    config = peft.LoraConfig(target_modules=["q_proj", "v_proj", "up_proj"])
+    return peft.get_peft_model(block()[0], config), *block()[1:]
+
+
+def attention_pool() -> Server:
+    pool = ml.MaskedAttentionPool(256)
+    return pool, OnRealTokens(pool.proj, nn.Tanh(), pool.score), 256
+
+
 SERVERS = {
     "FeedForward(384)": feed_forward,
     "EncoderBlock(384, 12)": block,
+    "EncoderBlock(128, 4)": partial(block, 128),
+    "EncoderBlock(384, 12) with LoRA": lora,
+    "MaskedAttentionPool(256)": attention_pool,
+    "Tokenwise of an MLP of dim 256": partial(tokenwise, mlp),
+    "Tokenwise of four such experts": partial(tokenwise, Experts),
     "one BERT layer with skip_padding": skipping_bert,
     "MaskedConv1d(256, 256, 3)": convolution,
     "Sequencewise of that convolution": sequencewise,

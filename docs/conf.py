@@ -42,8 +42,6 @@ FOR_OUR_LAYERS = {
     "real",
     "bound",
     "gather",
-    "is_right_padded",
-    "cleared",
     "packed",
     "by_row",
     "like",

@@ -45,7 +45,7 @@ from maskedlayers.layers.tokenwise import FeedForward, GatedFeedForward, Tokenwi
 from maskedlayers.layers.window_pools import MaskedAvgPool1d, MaskedMaxPool1d
 from maskedlayers.skipping import skip_padding
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 migrations.install()
 

@@ -105,10 +105,11 @@ def test_private_names_of_torch_and_python_are_in_one_file():
     assert found == {}
 
 
-def test_eager_use_survives_the_loss_of_a_name_that_only_compiling_needs():
+def test_eager_use_survives_the_loss_of_torchscript_and_of_a_name_that_only_compiling_needs():
     program = """
 import torch, torch._library.fake_impl
 del torch._library.fake_impl.allocate_size
+vars(getattr(torch, "jit", torch)).pop("is_tracing", None), vars(torch._C).pop("_is_tracing", None)
 import maskedlayers as ml
 block, x = ml.DecoderBlock(8, 2), torch.randn(2, 3, 8)
 out = block(x, ml.lengths_to_mask([3, 2]))
@@ -118,6 +119,12 @@ torch.testing.assert_close(out[1:, :2], block(x[1:, :2]))
     command = [sys.executable, "-c", program]
     done = subprocess.run(command, cwd=ROOT.parent, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_no_code_uses_torchscript():
+    trees = {module: ast.parse(path.read_text("utf-8")) for module, path in SOURCES.items()}
+    uses = [(m, node) for m, tree in trees.items() for node in ast.walk(tree)]
+    assert [m for m, node in uses if isinstance(node, ast.Attribute) and node.attr == "jit"] == []
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def test_a_copied_file_works_and_imports_only_public_names(kind, tmp_path):
     file = shutil.copy(inspect.getfile(kind), tmp_path)
     public = {"maskedlayers": ml.__all__, "maskedlayers.functional": ml.functional.__all__}
     for node in ast.parse(inspect.getsource(inspect.getmodule(kind))).body:
-        if isinstance(node, ast.ImportFrom) and node.module != "torch":
+        if isinstance(node, ast.ImportFrom) and node.module not in ("torch", "typing"):
             assert {name.name for name in node.names} <= set(public[node.module])
     model, copied = (
         k(9, 8, num_heads=2, num_layers=1) for k in (kind, runpy.run_path(file)[kind.__name__])
@@ -58,6 +58,18 @@ def test_last_only_gives_the_last_real_tokens_logits(path):
     model, mask = GPT(9, 8, num_heads=2, num_layers=1), MASKS["holes"]
     tokens = torch.randint(9, mask.shape)
     close(model(tokens, mask, last_only=True), masked_last(model(tokens, mask), mask), 1e-6)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_the_gpts_loss_takes_a_reduction_but_only_with_targets(reduction):
+    model, (tokens, mask) = GPT(9, 8, num_heads=2, num_layers=1), ml.pad_batch([[1, 2, 3], [4, 5]])
+    options = {"target_mask": tokens != 3, "reduction": reduction}
+    close(
+        model(tokens, mask, **options),
+        next_token_loss(model(tokens, mask), tokens, mask, **options),
+    )
+    with pytest.raises(ValueError, match="pass target_mask=mask"):
+        model(tokens, mask, reduction=reduction)
 
 
 def test_the_encoder_takes_another_pool():

@@ -44,11 +44,9 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
-      # The libraries that build on torch and transformers must be free to follow them.
-      - run: >
-          sed -i -E 's/^(torch|transformers|accelerate|peft|sentence-transformers|onnxscript)==.*/\1/'
-          requirements-dev.txt
+          python-version: "3.x"
+      # A pinned library may have no release for the newest Python or torch.
+      - run: sed -i 's/==.*//' requirements-dev.txt
       - run: make test
       - run: make test-weekly
         if: ${{ github.event_name == 'schedule' && !cancelled() }}

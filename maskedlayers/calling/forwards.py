@@ -1,10 +1,10 @@
 """What can be known of a `forward` before it runs: whose it is, and what it takes."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from maskedlayers.core.runtime.hooks import home_of
+from maskedlayers.core.runtime.signatures import signature_of
 
 MASK_NAMES = ("mask", "attention_mask")
 # These are torch's names for a mask that is True at the padding.
@@ -47,13 +47,13 @@ class Forward(NamedTuple):
 
 def parameters_of(method: Callable) -> tuple[str, ...]:
     """The names after `self`, without *args and **kwargs."""
-    every = list(inspect.signature(method).parameters.values())[1:]
+    every = list(signature_of(method).parameters.values())[1:]
     return tuple(p.name for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
 
 
 def mask_keyword(forward: Callable) -> str | None:
     """The name of a bound `forward`'s mask, unless a stack may simply pass it second."""
-    parameters = inspect.signature(forward).parameters
+    parameters = signature_of(forward).parameters
     masks = [name for name in (*MASK_NAMES, *INVERTED_NAMES) if name in parameters]
     mask = masks[0] if masks else None
     positional = [p.name for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]

@@ -14,7 +14,7 @@ from maskedlayers.core.batch.static import with_stand_ins
 from maskedlayers.core.checks import check_features
 from maskedlayers.core.faster import run_faster
 from maskedlayers.core.runtime.hooks import kind_of
-from maskedlayers.core.runtime.modes import is_eager
+from maskedlayers.core.runtime.modes import is_eager, is_exported
 from maskedlayers.core.runtime.watchers import is_watched
 
 # torch's per-token modules that draw random numbers, and the functions that they call.
@@ -37,6 +37,9 @@ def run_per_token(module: nn.Module, x: Tensor, layout: Layout) -> Tensor:
     # In float16, the backward pass of a norm overflows on a token of zeros.
     if layout.sequences.has_stand_ins and x.dtype == torch.float16:
         x = layout.pack(x).reshape(x.shape)
+    if layout.sequences.is_bounded and is_exported():
+        # On a single row, a linear layer would make the export rule out a single token.
+        return module(x.transpose(0, 1)).transpose(0, 1)
     return run_faster(module, x)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from maskedlayers.core.runtime.compiling import eager_operator
-from maskedlayers.core.runtime.internals import assert_on_device, is_transformed
+from maskedlayers.core.runtime.internals import assert_on_device, is_jit_tracing, is_transformed
 from maskedlayers.core.runtime.modes import can_wait_for, is_exported, is_readable
 
 
@@ -184,7 +184,7 @@ def refuse_frequency_scaling(part: object) -> None:
 
 def refuse_old_exporter() -> None:
     """It fixes some sizes without a word, and so writes files that fail at other ones."""
-    if torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
+    if is_exported() and is_jit_tracing() and torch.onnx.is_in_onnx_export():
         raise TypeError("export these layers to ONNX with torch.onnx.export(..., dynamo=True)")
 
 

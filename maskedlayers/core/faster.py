@@ -2,7 +2,9 @@
 
 A linear layer or a GELU is always called as usual, so whatever watches or patches it still does.
 Only the operator that it then asks of torch is swapped. Dropout is swapped only around a single
-`nn.Dropout`: a checkpoint beneath a swap would draw other numbers in its second pass.
+`nn.Dropout`: a checkpoint beneath a swap would draw other numbers in its second pass. Around a
+user's module, only the number of tokens is rounded, which changes no value, and only without
+gradients.
 """
 
 from collections.abc import Callable
@@ -37,6 +39,7 @@ _LARGE_DROPOUT = 5_000
 # torch's functions, from before anybody could patch them.
 _TORCHS_LINEAR = F.linear
 _TORCHS_GELU = F.gelu
+_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 _PLAIN = {Tensor, nn.Parameter, type(None)}
 """The types of argument that we may swap for. A subclass may have a product of its own."""
 
@@ -56,8 +59,11 @@ def run_faster(module: nn.Module, x: Tensor) -> Tensor:
         with faster_forms(True):
             return module(x)
     outputs, inputs = sizes.get("out_features", 0), sizes.get("in_features", 0)
-    if outputs * inputs < _LARGE_WEIGHT or not x.is_cpu:
+    if not x.is_cpu or (outputs * inputs < _LARGE_WEIGHT and not _is_worth_rounding(x)):
         return module(x)
+    if not outputs:
+        with rounding_inside(x):
+            return module(x)
     if kind is nn.Linear and _compiles_faster(x, module.weight, module.bias):
         return (
             module(x) if is_altered(module) else _product_in_a_graph(x, module.weight, module.bias)
@@ -117,18 +123,35 @@ def faster_forms(pays: bool) -> AbstractContextManager[None]:
     return beneath_other_modes(_FasterForms()) if pays else nullcontext()
 
 
+def rounding_inside(x: Tensor) -> AbstractContextManager[None]:
+    """For anybody's code on `x`. Without gradients, its half-precision products are rounded."""
+    pays = not torch.is_grad_enabled() and _is_worth_rounding(x)
+    return beneath_other_modes(_FasterForms(only_rounds=True)) if pays else nullcontext()
+
+
 def recurring_tokens(count: int) -> int:
     """`count`, rounded up by about 2%, so that oneDNN meets few shapes and memory stays level."""
     return recurring(count, steps=16)
 
 
 class _FasterForms(TorchFunctionMode):
+    def __init__(self, only_rounds: bool = False) -> None:
+        super().__init__()
+        self._only_rounds = only_rounds
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         form: Callable | None = None
         if func is _TORCHS_GELU and args and kwargs in (None, {}, {"approximate": "none"}):
             form = _gelu if _is_large_gelu(args[0]) else None
         elif func is _TORCHS_LINEAR and not kwargs and _is_plain_product(*args):
             form = _product_form(args[0], *args[1].shape)
+            form = None if self._only_rounds and form is not _rounded else form
+        elif func in _MATMULS and self._only_rounds and not kwargs and _is_plain_product(*args):
+            form = (
+                _rounded_matmul
+                if _product_form(args[0], *args[1].shape[::-1]) is _rounded
+                else None
+            )
         if form is None:
             return func(*args, **kwargs or {})
         x = args[0]
@@ -164,15 +187,22 @@ def _is_large_gelu(x: Tensor) -> bool:
 
 
 def _product_form(x: Tensor, outputs: int, inputs: int) -> Callable | None:
-    size = outputs * inputs
-    if size < _LARGE_WEIGHT or not is_readable(x) or x.ndim < 2 or x.size(-1) != inputs:
+    if not is_readable(x) or x.ndim < 2 or x.size(-1) != inputs:
         return None  # If the sizes do not fit, torch has the better message.
-    has_few_tokens = x.numel() <= _FEW_TOKENS * inputs
-    if not _is_plain_float32(x):
-        return _rounded if _is_multiplied_in_half(x) and not has_few_tokens else None
-    if has_few_tokens:
+    if _is_worth_rounding(x):
+        return _rounded
+    size = outputs * inputs
+    if size < _LARGE_WEIGHT or not _is_plain_float32(x):
+        return None
+    if x.numel() <= _FEW_TOKENS * inputs:
         return _in_slices if size >= 2 * _LARGE_WEIGHT and not torch.is_grad_enabled() else None
     return _by_convolution if _AMD_WITH_AVX512 and x.numel() * outputs >= _LARGE_PRODUCT else None
+
+
+def _is_worth_rounding(x: Tensor) -> bool:
+    """oneDNN keeps a kernel for each shape of such a product, however small its weight."""
+    has_many_tokens = is_readable(x) and x.ndim > 1 and x.numel() > _FEW_TOKENS * x.size(-1)
+    return has_many_tokens and _is_multiplied_in_half(x)
 
 
 def _is_multiplied_in_half(x: Tensor) -> bool:
@@ -195,6 +225,10 @@ def _with_spare_rows(x: Tensor) -> Tensor:
 
 def _rounded(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _TORCHS_LINEAR(_with_spare_rows(x), weight, bias)[: len(x)]
+
+
+def _rounded_matmul(x: Tensor, weight: Tensor) -> Tensor:
+    return (_with_spare_rows(x) @ weight)[: len(x)]
 
 
 def _by_convolution(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

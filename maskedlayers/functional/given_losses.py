@@ -1,7 +1,6 @@
 """What `masked_loss` knows of the loss that it is given: its reduction, weights and classes."""
 
 import copy
-import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,6 +13,7 @@ from maskedlayers.core.checks import check_ids, check_values
 from maskedlayers.core.runtime.hooks import home_of, is_altered, kind_of
 from maskedlayers.core.runtime.internals import compiled_as_constant
 from maskedlayers.core.runtime.modes import is_traced
+from maskedlayers.core.runtime.signatures import signature_of
 
 _OTHER_REDUCTIONS = {
     "sum": "pass reduction='sum' to masked_loss",
@@ -46,6 +46,18 @@ def unreduced(loss: Any, reduction: str) -> Callable[..., Tensor]:
     loss = copy.copy(loss)  # It keeps the hooks, and the caller's module stays as it is.
     loss.reduction = "none"
     return loss
+
+
+def refuse_unknown_mean(loss: Any) -> None:
+    """A subclass's own `forward` may or may not weigh the class ids as torch's does."""
+    if not isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) or _is_cross_entropy(loss):
+        return
+    if loss.weight is not None or loss.ignore_index != -100:
+        raise ValueError(
+            f"{type(loss).__name__} has a forward of its own, and a weight or an ignore_index, so "
+            "we cannot know what its mean divides by. Pass reduction='sum', and divide that "
+            "yourself. torch divides by the sum of the weights of the ids that it scores."
+        )
 
 
 def checked_classes(loss: Any, ids: Tensor, prediction: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -96,6 +108,6 @@ class _Unreduced:
 @compiled_as_constant
 def _takes_reduction(loss: Callable[..., Tensor]) -> bool:
     try:
-        return "reduction" in inspect.signature(loss).parameters
+        return "reduction" in signature_of(loss).parameters
     except ValueError:  # torch's built-in functions have no signature.
         return False

@@ -23,7 +23,12 @@ from maskedlayers.core.checks import (
     describe,
 )
 from maskedlayers.core.runtime.views import unviewed
-from maskedlayers.functional.given_losses import checked_classes, has_own_head, unreduced
+from maskedlayers.functional.given_losses import (
+    checked_classes,
+    has_own_head,
+    refuse_unknown_mean,
+    unreduced,
+)
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -102,7 +107,8 @@ def masked_loss(
     `prediction` and `target` are (batch, time, ...), with any classes last. `mask` is (batch,
     time), or has the whole shape of `target` to mark missing values. "none" leaves each loss in
     place, and "mean" is 0 if nothing is scored. For torch's cross-entropy and NLL loss on class
-    ids, the mean heeds `weight` and `ignore_index` as torch's does. Any other is the plain mean.
+    ids, the mean heeds `weight` and `ignore_index` as torch's does. It is refused for a subclass
+    that has one of those and its own `forward`. Any other is the plain mean.
 
     `loss` is called with `reduction="none"`, and must then treat each token alone. If it has been
     given another reduction than "mean" or the one that is asked for here, it is refused.
@@ -128,6 +134,8 @@ def masked_loss(
         prediction, target, mask = [x.flatten(1, mask.ndim - 1) for x in (prediction, target, mask)]
     layout = as_layout_now(mask, target)
     predicted, wanted, shares = layout.pack(prediction), layout.pack(target), None
+    if has_ids and reduction == "mean":
+        refuse_unknown_mean(loss)
     if has_ids:
         wanted, shares = checked_classes(loss, wanted.long(), predicted)
 

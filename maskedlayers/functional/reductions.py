@@ -81,7 +81,8 @@ def masked_max(x: Tensor, mask: Mask = None) -> Tensor:
     if (real := mask_in_place(mask, x)) is None:
         return reductions.maximum(x, as_layout(mask, x))
     real = real.unsqueeze(2)
-    return torch.where(real.any(1), amax(torch.where(real, x, -torch.inf)), 0)
+    has_one = real.sum(1) > 0  # In ONNX, `any` of no slots is True.
+    return torch.where(has_one, amax(torch.where(real, x, -torch.inf)), 0)
 
 
 @_of_any_rank

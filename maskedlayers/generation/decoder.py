@@ -1,6 +1,5 @@
 """Feeding a language model chunk by chunk."""
 
-import inspect
 from functools import partial
 from typing import Any
 
@@ -16,6 +15,7 @@ from maskedlayers.core.checks import check_batch, describe
 from maskedlayers.core.runtime.devices import upload
 from maskedlayers.core.runtime.hooks import additions_to
 from maskedlayers.core.runtime.internals import inference_mode, inside_compile
+from maskedlayers.core.runtime.signatures import signature_of
 from maskedlayers.functional import masked_last
 from maskedlayers.generation.probe import is_trusted, probe
 
@@ -53,7 +53,7 @@ class Decoder:
         # Whether no tensor of a step reaches other people's code, which may want to keep it.
         watched = self.shared or context is not None or any(map(additions_to, self._parts))
         self._private = self._trusted and not watched
-        self._last_only = "last_only" in inspect.signature(unwrap(model).forward).parameters
+        self._last_only = "last_only" in signature_of(unwrap(model).forward).parameters
         self._use(_context(context, context_mask, len(tokens)))
         reads_context = any(map(takes_context, self._parts))
         self.holds_context = reads_context and context is None

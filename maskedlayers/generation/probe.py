@@ -12,7 +12,7 @@ from maskedlayers.calling.parts import unwrap
 from maskedlayers.core.batch.masks import Side, lengths_to_mask
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.runtime.devices import upload
-from maskedlayers.core.runtime.hooks import home_of
+from maskedlayers.core.runtime.hooks import home_of, is_scripted
 
 # Like ours, these packages' modules cannot forget a past without an error.
 _TRUSTED = ("torch.", "peft.")
@@ -23,7 +23,7 @@ Run = Callable[[Tensor, Tensor, KVCache], Tensor]
 
 
 def is_trusted(module: nn.Module) -> bool:
-    if isinstance(module, torch.jit.ScriptModule) or vars(module).keys() & {"forward", "encode"}:
+    if is_scripted(module) or vars(module).keys() & {"forward", "encode"}:
         return False
     bias = vars(module).get("score_bias")  # Only a function is kept there.
     code = type(module), inspect.getattr_static(type(module), "forward"), bias or nn.Module

@@ -12,6 +12,7 @@ from maskedlayers.core.batch.reading import as_layout_now
 from maskedlayers.core.batch.sequences import widen
 from maskedlayers.core.cache.steps import require_whole_sequences
 from maskedlayers.core.checks import check_features, check_sizes
+from maskedlayers.core.faster import run_faster
 from maskedlayers.functional.reductions import in_two_axes
 
 
@@ -111,7 +112,8 @@ class MaskedAttentionPool(MaskedPool):
             check_features(x, self.dim)
         given = as_layout_now(mask, x)
         layout, tokens = given.packed(), given.pack(x)
-        scores = layout.unpack(widen(self.score(self.proj(tokens).tanh())))
+        hidden = run_faster(self.proj, tokens).tanh()
+        scores = layout.unpack(widen(run_faster(self.score, hidden)))
         values = layout.unpack(layout.sequences.clear(tokens))
         weighted = functional.masked_softmax(scores, layout, dim=1) * values
         return rows(functional.masked_sum(weighted, layout).to(x.dtype))

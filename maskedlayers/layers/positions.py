@@ -13,7 +13,7 @@ from maskedlayers.core.batch.reading import checked_layout
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.cache.steps import require_whole_sequences
 from maskedlayers.core.checks import check_sizes, check_values
-from maskedlayers.core.runtime.modes import has_values, is_eager, is_readable
+from maskedlayers.core.runtime.modes import has_values, is_any_export, is_eager, is_readable
 from maskedlayers.layers.embeddings import Table
 
 _TICKS = 2**32
@@ -84,8 +84,6 @@ class SinusoidalPositions(MaskedLayer):
         positions, width = _advance(self, layout, cache), layout.sequences.width
         if cache is None and has_values(x):
             table = _wave_table(1 << width.bit_length(), self.dim, x.dtype, x.device)
-            if not x.requires_grad and layout.is_right_padded():  # Then positions are slots.
-                return layout.cleared(x + table[:width])
             waves = table.index_select(0, positions)
         else:
             waves = _waves(positions, self.dim, x.dtype)
@@ -142,11 +140,9 @@ def _waves(positions: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
 
 def _angles(positions: Tensor, frequencies: Tensor) -> Tensor:
     """Each position times each frequency. In float32, far positions would lose whole radians."""
-    if (
-        frequencies.dtype == torch.float64
-        or positions.is_floating_point()
-        or frequencies.requires_grad
-    ):
+    is_plain = frequencies.dtype == torch.float64 or positions.is_floating_point()
+    # Runtimes narrow the integers below to 32 bits, and their constant to float16.
+    if is_plain or frequencies.requires_grad or is_any_export():
         return positions[..., None] * frequencies
     # With a turn cut into `_TICKS`, integers drop the whole turns exactly.
     speeds = (frequencies * (_TICKS / math.tau)).round().long()

@@ -15,6 +15,7 @@ from maskedlayers.core.batch.static import ordinary
 from maskedlayers.core.cache.kv_cache import KVCache
 from maskedlayers.core.cache.steps import refuse_cache, require_whole_sequences
 from maskedlayers.core.checks import check_features, describe, refuse_frequency_scaling
+from maskedlayers.core.faster import rounding_inside
 from maskedlayers.core.runtime.compiling import uncompiled
 from maskedlayers.core.runtime.hooks import is_sharded, kind_of
 from maskedlayers.core.runtime.internals import BatchNorm
@@ -112,7 +113,8 @@ class Sequencewise(MaskedLayer):
 
     def _call(self, rows: Tensor) -> Tensor:
         count, length = rows.shape[:2]
-        out = self.module(rows.movedim(1, -1).contiguous() if self.channels_first else rows)
+        with rounding_inside(rows):
+            out = self.module(rows.movedim(1, -1).contiguous() if self.channels_first else rows)
         if not isinstance(out, Tensor) or out.ndim < 2 or out.shape[0] != count:
             raise ValueError(
                 f"Sequencewise gave its module {count} sequences and got back {describe(out)}. "

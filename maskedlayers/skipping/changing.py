@@ -82,6 +82,7 @@ def _change(model: Any, undo: ExitStack) -> None:
             give_role(part, role)
             if role is roles.as_layer:
                 part._checked_parts = trust.own_parts(part) if part in fitting else None
+                part._checked_forwards = trust.own_forwards(part)
 
     try:
         found, plans = self_check.run_changed(model)

@@ -37,7 +37,7 @@ def give_role(module: nn.Module, role: Role) -> None:
 
 def take_role(module: nn.Module) -> None:
     module.__class__ = _without_role(type(module))
-    for name in ("_checked_parts", "_padding_trial", "_min_slots"):
+    for name in ("_checked_parts", "_checked_forwards", "_padding_trial", "_min_slots"):
         vars(module).pop(name, None)
 
 
@@ -79,6 +79,8 @@ def _members_of_a_layer(kind: Any) -> dict[str, Any]:
         kind.__setstate__(self, state)
         if "_checked_parts" not in state:  # It was pickled by 0.4.0.
             self._checked_parts = trust.own_parts(self)
+        if "_checked_forwards" not in state:  # Or by 0.5.0.
+            self._checked_forwards = trust.own_forwards(self)
 
     # The parts that the self-check has seen. They are None in a layer that never packs.
     return {"_checked_parts": None, "__setstate__": set_state}

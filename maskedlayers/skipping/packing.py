@@ -24,7 +24,9 @@ class Packing:
     whose logits predict it.
     """
 
-    def __init__(self, mask: Tensor, scored: list[Tensor], classified: list[Tensor]) -> None:
+    def __init__(
+        self, mask: Tensor, scored: list[Tensor], classified: list[Tensor], warned: set[str]
+    ) -> None:
         def like_the_mask(every: list[Tensor]) -> list[Tensor]:
             # Other labels for whole sequences mark no slot. If they happen to fit, more are kept.
             fitting = (marks for marks in every if marks.numel() == mask.numel())
@@ -43,7 +45,7 @@ class Packing:
 
         self.real, self.kept = real, kept  # On the host.
         self.layout = Layout(kept).to(mask.device)
-        self._alarm = Alarm(self.layout.real)
+        self._alarm = Alarm(self.layout.real, warned)
         self._memo: dict[Hashable, tuple[Tensor, Any]] = {}
 
     def memo(self, mask: Tensor, name: Hashable, make: Callable[[], T]) -> T:
@@ -67,13 +69,20 @@ class Packing:
     def scatter(self, row: Tensor, x: Tensor) -> Tensor:
         """Undo `gather`. The other slots keep `x`, as zeros would make `h / h.norm()` NaN."""
         slots = x.detach().to(row.dtype).flatten(0, 1).index_copy(0, self._index, row.squeeze(0))
-        return self._alarm.watch(reshaped(slots, x.shape))
+        return self._alarm.watch_hidden(reshaped(slots, x.shape))
 
-    def among_zeros(self, tokens: Tensor) -> Tensor:
-        """(tokens, dim) to (batch, time, dim)."""
+    def padded_logits(self, tokens: Tensor) -> Tensor:
+        """(tokens, dim) to (batch, time, dim), with zeros at the other slots.
+
+        With gradients, those get a copy of the first token's instead. Some losses, such as an
+        entropy, are flat at zero, and would read the padding without raising the alarm.
+        """
         batch, time = self.layout.shape
-        slots = spread(tokens, self._index, batch * time)
-        return self._alarm.watch(reshaped(slots, (batch, time, tokens.shape[1])))
+        if torch.is_grad_enabled():
+            slots = tokens[:1].detach().repeat(batch * time, 1).index_put_((self._index,), tokens)
+        else:
+            slots = spread(tokens, self._index, batch * time)
+        return self._alarm.watch_logits(reshaped(slots, (batch, time, tokens.shape[1])))
 
     def padded_heads(self, row: Tensor) -> Tensor:
         """Keys or values, (1, heads, tokens, head_dim), to (batch, heads, time, head_dim)."""

@@ -67,9 +67,12 @@ class Plan:
     def packing(self) -> Packing:
         calls, mask, _ = self.request
         assert mask is not None
+        if self._pairs is not None:
+            # That mask is of a model around the stack, which may be running another batch.
+            mask = (mask != 0) | self._pairs.any(2).any(1)
         scored = [marks for call in calls for marks in habits.scored_slots(*call)]
         classified = [marks for call in calls for marks in habits.classified_slots(*call)]
-        return Packing(mask, scored, classified)
+        return Packing(mask, scored, classified, self._warned)
 
     @cached_property
     def has_padding(self) -> bool:
@@ -86,14 +89,18 @@ class Plan:
         if not isinstance(x, Tensor):
             return False
         if self.shape is None:
-            self._begin(x, pairs)
+            self._begin(x)
         # transformers gives a layer no mask if nothing is padded.
         if self.is_declined or pairs is None or layer._checked_parts is None:
             return False
         if not can_wait_for(x if mask is None else mask):
             return False
+        if self._has_own_mask and isinstance(pairs, Tensor) and pairs.ndim == 4:
+            self._pairs = pairs
         if mask is None or mask.device != x.device:
-            if self._pairs is not None:  # `generate` makes such a mask for a static cache.
+            if (
+                mask is None and self._pairs is not None
+            ):  # `generate` makes such a mask for a static cache.
                 self._warn(self._obstacle_in_request or habits.OWN_MASK)
             return False
         obstacle = (
@@ -106,12 +113,9 @@ class Plan:
             self._warn(obstacle)
         return obstacle is None and self.packing.layout.index is not None
 
-    def _begin(self, x: Tensor, pairs: Any) -> None:
+    def _begin(self, x: Tensor) -> None:
         """The first layer's input decides for all."""
         self.shape = x.shape[:2]
-        _, given = self.request.calls[-1]
-        if self.request.mask is None and given.get(habits.MASK) is not None:
-            self._pairs = pairs if isinstance(pairs, Tensor) and pairs.ndim == 4 else None
         if compiles_each_shape(x.device):
             self._warn(habits.obstacle_in_device(x.device))
         self.is_declined = x.is_meta or compiles_each_shape(x.device) or not self._is_large(x)
@@ -123,6 +127,12 @@ class Plan:
             return self.trial.packs
         least = self.stack._min_slots
         return is_worth_packing(x) if least is None else x.shape[:2].numel() >= least
+
+    @cached_property
+    def _has_own_mask(self) -> bool:
+        """Whether the stack was given a mask that is not (batch, time)."""
+        given = self.request.calls[-1][1].get(habits.MASK)
+        return given is not None and given is not self.request.mask
 
     @cached_property
     def _obstacle_in_request(self) -> Obstacle | None:
@@ -145,13 +155,17 @@ class Plan:
             return None
         return Obstacle("labels", "the labels score all the padding", "Set them to -100 there.")
 
+    @property
+    def _warned(self) -> set[str]:
+        model, trial = self.request.model, self.trial
+        return _warned.setdefault(model, set()) if trial is None else trial.warned
+
     def _warn(self, obstacle: Obstacle) -> None:
         self.obstacles.append(obstacle)
         model, trial = self.request.model, self.trial
-        warned = _warned.setdefault(model, set()) if trial is None else trial.warned
         is_quiet = obstacle.is_quiet or (trial is not None and not trial.warns)
-        if is_quiet or obstacle.kind in warned or not self.has_padding:
+        if is_quiet or obstacle.kind in self._warned or not self.has_padding:
             return
-        warned.add(obstacle.kind)
+        self._warned.add(obstacle.kind)
         message = f"skip_padding cannot skip all the padding of this {type(model).__name__}:"
         warnings.warn(f"{message} {obstacle.in_words(model)}", stacklevel=2)

@@ -85,7 +85,7 @@ def as_head(forward: Callable, names: Names, module: Any, /, input: Tensor) -> T
         return forward(module, input)
     with faster_forms(has_faster_product(input)):
         logits = forward(module, packing.layout.pack(input))
-    return packing.among_zeros(logits)
+    return packing.padded_logits(logits)
 
 
 def language_loss(own: Callable, logits: Tensor, labels: Any, *args: Any, **kwargs: Any) -> Tensor:

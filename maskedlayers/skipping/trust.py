@@ -1,6 +1,7 @@
 """Which parts of a layer are known to treat each token alone, and so may be given a packed row."""
 
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any
 
 from torch import nn
@@ -38,8 +39,25 @@ def own_parts(layer: nn.Module) -> tuple[str, ...]:
     return tuple(map(_name_of, own))
 
 
+def own_forwards(layer: nn.Module) -> tuple[str, ...]:
+    """Where each `forward` of the layer's classes was written, which a later patch would change."""
+    forwards = (vars(kind).get("forward") for kind in type(layer).__mro__ if kind is not nn.Module)
+    places = (_place_of(forward) for forward in forwards if forward is not None)
+    return tuple(place for place in places if not place.startswith("maskedlayers."))
+
+
+def _place_of(forward: Any) -> str:
+    """Unlike its name, a wrapper cannot take this over."""
+    if not isinstance(forward, FunctionType):
+        return type(forward).__qualname__
+    return f"{forward.__globals__.get('__name__')}.{forward.__code__.co_qualname}"
+
+
 def obstacles_in(layer: Any) -> Iterator[Obstacle]:
-    """Those among the parts of a changed layer."""
+    """Those in a changed layer's class, and among its parts."""
+    if own_forwards(layer) != layer._checked_forwards:
+        fix = "To have the patch checked, undo the change and call skip_padding again."
+        yield Obstacle(FOREIGN, "has had its class patched since it was checked", fix, layer)
     checked = list(layer._checked_parts)
     for part in parts_of(layer):
         if is_compiled_in_place(part) or inside_compile(part) is not None:

@@ -127,46 +127,51 @@ class Survey:
         self, shape: torch.Size, more: torch.Size | None, alone: list[tuple[int, torch.Size]]
     ) -> Axes | None:
         """From the shapes on the user's batch, on one more row, and at each length alone."""
-        rows, width = self._batch.mask.shape
-        if more is None:
-            batch = [axis for axis, size in enumerate(shape) if size == rows][:1]
-        elif len(more) == len(shape):
-            batch = [axis for axis, size in enumerate(shape) if size != more[axis]]
-        else:
-            return None
-        if len(batch) > 1:
+        if (batch := self._batch_axes(shape, more)) is None or len(batch) > 1:
             return None
         alone = [(length, other) for length, other in alone if len(other) == len(shape)]
         time, per_token = {}, []
         for axis, size in enumerate(shape):
-            if any(other[axis] != size for _, other in alone):
-                scale = rows if axis in batch else 1
-                per_token.append(all(s[axis] == scale * n for n, s in alone))
-                time[axis] = "tokens" if per_token[-1] else "aligned"
-                if axis not in batch and size in self._declared:
-                    time[axis] = "declared"
-            elif axis == 1 and len(shape) > 2 and size in self._declared[:1] and size != width:
-                per_token.append(False)
-                time[axis] = "declared"
+            follows_the_length = any(other[axis] != size for _, other in alone)
+            if not (follows_the_length or self._has_a_declared_width(shape, axis)):
+                continue
+            folded_rows = len(self._batch.mask) if axis in batch else 1
+            has_one_for_each = all(other[axis] == folded_rows * n for n, other in alone)
+            per_token.append(follows_the_length and has_one_for_each)
+            is_declared = not follows_the_length or (axis not in batch and size in self._declared)
+            time[axis] = "declared" if is_declared else "tokens" if per_token[-1] else "aligned"
         return Axes(shape, next(iter(batch), None), time, bool(time) and all(per_token))
+
+    def _batch_axes(self, shape: torch.Size, more: torch.Size | None) -> list[int] | None:
+        """Those that grow with one `more` row. If the module refuses that, the first that fits."""
+        if more is None:
+            return [axis for axis, size in enumerate(shape) if size == len(self._batch.mask)][:1]
+        if len(more) != len(shape):
+            return None
+        return [axis for axis, size in enumerate(shape) if size != more[axis]]
+
+    def _has_a_declared_width(self, shape: torch.Size, axis: int) -> bool:
+        """Whether it is where time usually is, and as wide as `output_mask` but not the input."""
+        is_usual_axis = axis == 1 and len(shape) > 2
+        is_resized = shape[axis] != len(self._batch.slots)
+        return is_usual_axis and is_resized and shape[axis] in self._declared[:1]
 
     def _guess(self, axes: Axes, tensor: Tensor, refilled: Tensor | None) -> Axes | None:
         """Go by the sizes, and by which entries change when the padding does."""
         if refilled is None or refilled.shape != tensor.shape:
             return None
-        a, b = (self._by_row(each, axes, self._batch) for each in (tensor, refilled))
-        if a is None or b is None:
+        before, after = (self._by_row(each, axes, self._batch) for each in (tensor, refilled))
+        if before is None or after is None:
             return None
-        used = self._batch.mask.any(1).to(a.device)
-        changed, kept = (a != b)[used], ((a == b) & (a != 0))[used]
+        used = self._batch.mask.any(1).to(before.device)
+        changed, kept = (before != after)[used], ((before == after) & (before != 0))[used]
         rules = {len(self._batch.slots): "tokens"} | dict.fromkeys(self._declared[:1], "declared")
         fits = [a for a, size in enumerate(axes.shape) if size in rules and a != axes.batch]
-        telling = [axis for axis in fits if (changed.any(axis + 1) & kept.any(axis + 1)).any()]
-        whole_row = changed.reshape(len(kept), -1).any(1) & ~kept.reshape(len(kept), -1).any(1)
         if changed.any():
-            fits = telling or [a for a in fits if a == 1 or rules[axes.shape[a]] == "declared"]
-            # If all of a row changes, it leaks however it is read.
-            if not fits and not whole_row.any() and tensor.ndim > 2:
+            telling = [axis for axis in fits if _changes_partly_along(axis, changed, kept)]
+            likely = [axis for axis in fits if axis == 1 or rules[axes.shape[axis]] == "declared"]
+            fits = telling or likely
+            if not fits and tensor.ndim > 2 and not _changes_a_whole_row(changed, kept):
                 return None
         time = {axis: rules[axes.shape[axis]] for axis in fits[:1]}
         per_token = [axes.shape[axis] for axis in time] == [len(self._batch.slots)]
@@ -227,6 +232,17 @@ class Survey:
             if (shapes := self._alone(row.cut(0, accepted))) is not None:
                 return shapes[key][axis] if len(shapes.get(key, ())) > axis else 0
         return 0
+
+
+def _changes_partly_along(axis: int, changed: Tensor, kept: Tensor) -> bool:
+    """As along time, where the padding's entries change and the real ones stay."""
+    return bool((changed.any(axis + 1) & kept.any(axis + 1)).any())
+
+
+def _changes_a_whole_row(changed: Tensor, kept: Tensor) -> bool:
+    """Such a tensor leaks however it is read."""
+    some_change, some_stay = (each.reshape(len(each), -1).any(1) for each in (changed, kept))
+    return bool((some_change & ~some_stay).any())
 
 
 def _widths(mask: Tensor) -> tuple[int, int]:

@@ -1,6 +1,5 @@
 """Following a leak down the module tree to the first submodule that shows it."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from maskedlayers import MaskedLayer
 from maskedlayers.calling.forwards import is_ours
 from maskedlayers.core.runtime.hooks import home_of, kind_of
+from maskedlayers.core.runtime.signatures import signature_of
 from maskedlayers.testing.axes import Reading, Survey
 from maskedlayers.testing.batch import Batch
 from maskedlayers.testing.probes import Probe
@@ -111,7 +111,7 @@ class Trail(Survey):
         if call.arguments is None:
             return ""
         part, (args, kwargs) = self._parts[call.name], call.arguments
-        names = inspect.signature(part.forward).parameters
+        names = signature_of(part.forward).parameters
         given = dict.fromkeys(names) | dict(zip(names, args, strict=False)) | kwargs
         masks = [value for name, value in given.items() if name.endswith("mask")]
         absent = bool(masks) and all(mask is None for mask in masks)

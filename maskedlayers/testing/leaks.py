@@ -1,6 +1,5 @@
 """The checks: which probes each one runs, and in which modes."""
 
-import inspect
 import operator
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from maskedlayers import KVCache, Layout, MaskedPool, MaskedSequential, as_mask
 from maskedlayers.core.cache.steps import ForgottenCache
 from maskedlayers.core.checks import describe
+from maskedlayers.core.runtime.signatures import signature_of
 from maskedlayers.testing import probes
 from maskedlayers.testing.batch import Batch, X
 from maskedlayers.testing.culprit import Culprit, who_forgot
@@ -109,7 +109,7 @@ def check_causal(
         raise ValueError("this check would prove nothing: give a row at least two real tokens.")
     if call is None and mask is None:
         with suppress(TypeError, AttributeError):
-            inspect.signature(module.forward).bind(
+            signature_of(module.forward).bind(
                 x, **batch.per_pair, **per_token or {}, **per_sequence or {}
             )
             call = lambda module, x, _, **inputs: module(x, **inputs)  # noqa: E731

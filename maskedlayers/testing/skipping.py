@@ -1,7 +1,7 @@
 """Checking `skip_padding` on the user's own call."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,7 +16,7 @@ from maskedlayers.skipping.classes import is_changed
 from maskedlayers.skipping.plan import Plan, Trial
 from maskedlayers.testing import sandbox
 from maskedlayers.testing.report import LeakError
-from maskedlayers.testing.subject import differs, rounding
+from maskedlayers.testing.subject import differs, rounding, typical_size
 from maskedlayers.testing.tracing import leaves
 
 _ADVICE = (
@@ -24,6 +24,7 @@ _ADVICE = (
     "`hidden[mask == 1]`, since outputs at the padding are expected to change. If it does, your "
     "code reads the padding: give it the mask, or do without skip_padding."
 )
+_MOST_NOISE = 1e-5  # However large one result is, it excuses no greater change in another.
 
 
 def check_skipping(model: nn.Module, call: Callable[[], Any]) -> float:
@@ -64,6 +65,11 @@ def check_skipping(model: nn.Module, call: Callable[[], Any]) -> float:
             found = _run(model, call, changed, snapshot)
         except PaddingWasRead as error:
             raise LeakError(str(error)) from error
+    if not any(plan.has_padding for plan in changed.plans):
+        raise ValueError(
+            "this check would prove nothing, as `call` ran the model only the first time. If it "
+            "caches its results, turn that off."
+        )
     dtypes = {each.dtype for each in model.parameters()} | changed.dtypes
     _compare(found, expected, dtypes)
     return _share_computed(changed.plans)
@@ -87,28 +93,42 @@ def _run(
             sandbox.Steady(hold_noise=False),
         ):
             undo.enter_context(setting)
-        found = {name: _comparable(leaf) for name, leaf in leaves(call(), "call()")}
-    found = {name: leaf for name, leaf in found.items() if leaf is not None}
+        found = dict(_results(call(), "call()", {}))
     if not found:
         raise ValueError(f"`call` returned no tensor, array, number or text to compare. {_ADVICE}")
     return found
 
 
-def _comparable(value: Any) -> Tensor | str | None:
-    """A copy of a tensor, an array or a number, as a tensor; a text as it is; or else None."""
+def _results(value: Any, name: str, seen: dict[int, Any]) -> Iterator[tuple[str, Tensor | str]]:
+    """The texts in `value`, and a copy of each tensor, array and number, also inside objects."""
     numpy = sys.modules.get("numpy")
-    if numpy and isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biuf":
-        value = torch.as_tensor(value.copy())
-    if isinstance(value, Tensor | int | float):
-        return torch.as_tensor(value).detach().to("cpu", copy=True).to_dense()
-    return value if isinstance(value, str) else None
+    for path, leaf in leaves(value, name):
+        if numpy and isinstance(leaf, numpy.ndarray | numpy.generic):
+            is_numbers = leaf.dtype.kind in "biuf"
+            plain = torch.as_tensor(leaf.copy()) if is_numbers else leaf.tolist()
+            yield from _results(plain, path, seen)
+        elif isinstance(leaf, Tensor | int | float):
+            yield path, torch.as_tensor(leaf).detach().to("cpu", copy=True).to_dense()
+        elif isinstance(leaf, str):
+            yield path, leaf
+        elif leaf is None or habits.is_cache(leaf) or id(leaf) in seen:  # A cache holds padding.
+            continue
+        elif getattr(leaf, "__dict__", None) and not callable(leaf):
+            seen[id(leaf)] = leaf
+            for attribute, item in vars(leaf).items():
+                yield from _results(item, f"{path}.{attribute}", seen)
+        else:
+            raise ValueError(
+                f"cannot compare {path}, which is {describe(leaf)}. Let `call` return tensors, "
+                "arrays, numbers and texts, in any tuples, lists, dicts or simple objects."
+            )
 
 
 def _compare(found: dict[str, Any], expected: dict[str, Any], dtypes: set) -> None:
     # A result that is zero in theory, as some gradients are, holds only the others' rounding.
     floats = [x for x in expected.values() if isinstance(x, Tensor) and x.is_floating_point()]
-    sizes = [float(x.abs().nan_to_num(0, 0).median()) for x in floats if x.numel()]
-    noise = torch.finfo(torch.float32).eps * max(sizes, default=0)
+    largest = max((typical_size(x, x) for x in floats), default=0)
+    noise = min(torch.finfo(torch.float32).eps * largest, _MOST_NOISE)
     for name in expected | found:
         before, after = expected.get(name), found.get(name)
         are_tensors = isinstance(before, Tensor) and isinstance(after, Tensor)
@@ -126,8 +146,8 @@ def _change(before: Tensor, after: Tensor, dtypes: set, noise: float) -> str:
     """In words, or "" if rounding in these `dtypes` explains it."""
     wrong = differs(before, after, rounding({*dtypes, before.dtype}, moved=True))
     gaps = (after.double() - before.double()).abs()[wrong]
-    is_rounding = (gaps <= noise).all() if before.is_floating_point() else not wrong.any()
-    return "" if is_rounding else f"by up to {float(gaps.max()):.3g}"
+    is_noise = before.is_floating_point() and bool((gaps <= noise).all())
+    return "" if is_noise or not wrong.any() else f"by up to {float(gaps.max()):.3g}"
 
 
 def _share_computed(plans: list[Plan]) -> float:

@@ -24,6 +24,7 @@ CallBatch = Callable[[Batch, KVCache | None, dict[str, Tensor]], Any]
 # same kernels run, and where they move. A float64 model often has float32 steps.
 _ROUNDING = {torch.bfloat16: (2**-8, 2**-4), torch.float16: (2**-11, 2**-7)}
 _SINGLE = (1e-5, 1e-4)
+_FILLER = 9e3  # The smallest usual one is -1e4, to which a score may have been added.
 
 
 def rounding(dtypes: set[torch.dtype], *, moved: bool) -> float:
@@ -36,9 +37,14 @@ def differs(a: Tensor, b: Tensor, tolerance: float) -> Tensor:
     if not a.is_floating_point():
         return a != b
     a, b = a.detach().float(), b.detach().float()
-    sizes = a[a.isfinite() & (a != 0)].abs()
-    typical = 3 * float(sizes.median()) if len(sizes) else 0.0
-    return ~torch.isclose(b, a, tolerance, tolerance * typical, equal_nan=True)
+    return ~torch.isclose(b, a, tolerance, 3 * tolerance * typical_size(a, b), equal_nan=True)
+
+
+def typical_size(a: Tensor, b: Tensor) -> float:
+    """That of the entries of `a`, without those that were filled in to mask them, as with -1e9."""
+    is_filler = (a <= -_FILLER) | ((a >= _FILLER) & (a == b))
+    sizes = a[a.isfinite() & (a != 0) & ~is_filler].abs()
+    return float(sizes.median()) if len(sizes) else 0.0
 
 
 def agree(a: Tensor, b: Tensor, tolerance: float) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from maskedlayers.core.runtime.hooks import is_scripted
 from maskedlayers.testing.sandbox import random_state
 
 
@@ -65,7 +66,7 @@ class Trace:
     def attach(self, module: nn.Module, device: torch.device) -> None:
         self._device, self._state = device, random_state(device)
         for name, part in module.named_modules():
-            if isinstance(part, torch.jit.ScriptModule):
+            if is_scripted(part):
                 continue
             part.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True)
             if name:

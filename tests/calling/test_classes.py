@@ -2,6 +2,7 @@
 
 import copy
 import io
+import sys
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 import maskedlayers as ml
 from maskedlayers.functional import masked_mean
 from maskedlayers.models import GPT, Seq2Seq, SequenceEncoder
+from maskedlayers.testing import check_causal
 from tests.cases import DOCUMENTS, MASKS, RunningSum, alone, close, each_document
 
 HOLES, GAPS = MASKS["holes"], DOCUMENTS["gaps"]
@@ -200,3 +202,15 @@ def test_a_mask_that_we_hand_out_is_saved_and_copied_as_a_plain_tensor():
 def test_takes_layout_on_an_instance_is_refused():
     with pytest.raises(TypeError, match="in the body of the class"):
         ml.FeedForward(8).takes_layout = True
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once there")
+def test_an_annotation_may_name_what_only_a_type_checker_imports():
+    class Typed(ml.TokenEmbedding):
+        def forward(self, x: Ids, mask: Real = None, *, cache=None) -> Logits:  # noqa: F821
+            return super().forward(x, mask, cache=cache)
+
+    layer, tokens = Typed(11, 11), torch.randint(11, HOLES.shape)
+    check_causal(layer, tokens)
+    close(ml.MaskedSequential(layer)(tokens, HOLES), layer(tokens, HOLES))
+    assert ml.generate(layer, tokens, max_new_tokens=2)[0].shape == (5, 2)

@@ -441,6 +441,48 @@ def test_products_in_half_precision_meet_few_numbers_of_tokens_too(how, dtype, t
     close(lowered(layer)(x[:, :131]), expected, 0.02)
 
 
+class Expert(nn.Linear):
+    def forward(self, tokens):
+        return F.dropout(tokens @ self.weight, 0.5)
+
+
+NARROW = {
+    "feed_forward": lambda: ml.FeedForward(8),
+    "pool": lambda: ml.MaskedAttentionPool(8),
+    "lora": lambda: peft.get_peft_model(
+        ml.FeedForward(8), peft.LoraConfig(target_modules=["up_proj"])
+    ),
+    "tokenwise": lambda: ml.Tokenwise(nn.Sequential(mlp(), Expert(8, 8))),
+    "sequential": lambda: ml.MaskedSequential(mlp()),
+    "sequencewise": lambda: ml.Sequencewise(mlp()),
+}
+
+
+@pytest.mark.parametrize("make", NARROW.values(), ids=NARROW)
+@torch.no_grad()
+def test_without_gradients_any_half_product_is_rounded_and_no_value_changes(make, monkeypatch):
+    def run():
+        torch.manual_seed(1)
+        with torch.autocast("cpu", torch.bfloat16):
+            return layer(x, ml.lengths_to_mask([131], 140))
+
+    layer, x = make(), torch.randn(1, 140, 8)
+    assert {shape[0] for shape in operators(run, ["mm", "linear"])} == {136}
+    rounded = run()
+    monkeypatch.setattr(faster, "recurring_tokens", lambda count: count)
+    close(rounded, run(), 0.01)
+
+
+def test_with_gradients_a_users_module_is_left_alone():
+    class Checkpointed(nn.Sequential):
+        def forward(self, tokens):
+            return checkpoint(super().forward, tokens, use_reentrant=False)
+
+    layer = ml.Tokenwise(Checkpointed(mlp())).bfloat16()
+    x = torch.randn(1, 131, 8).bfloat16()
+    close(results(layer, layer, x), results(lambda x: layer.module(x[0])[None], layer, x), 0)
+
+
 def random_stack(activation=nn.RReLU):
     inner = nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.5), nn.LayerNorm(8), nn.Dropout(0.2, True))
     others = nn.AlphaDropout(0.3), activation(), ml.Tokenwise(nn.Dropout(0.1))

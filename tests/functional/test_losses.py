@@ -299,3 +299,17 @@ def test_a_mask_of_single_values_is_refused_by_a_loss_that_sums_over_the_classes
     scores = torch.rand(5, 7, 4)
     with pytest.raises(ValueError, match="a value for each entry of the mask"):
         masked_loss(F.cross_entropy, scores, scores, scores > 0.5)
+
+
+@pytest.mark.parametrize("options", [{"weight": torch.rand(4) + 1}, {"ignore_index": 0}])
+def test_the_mean_of_a_subclass_that_weighs_its_classes_is_refused(options):
+    class Smoothed(nn.CrossEntropyLoss):
+        def forward(self, logits, ids):
+            return super().forward(logits / 2, ids)
+
+    logits, ids = torch.randn(5, 7, 4), torch.randint(4, (5, 7))
+    loss = Smoothed(reduction="none", **options)
+    with pytest.raises(ValueError, match="cannot know what its mean divides by"):
+        masked_loss(loss, logits, ids, HOLES)
+    total = masked_loss(loss, logits, ids, HOLES, reduction="sum")
+    close(total, loss(logits[HOLES], ids[HOLES]).sum())

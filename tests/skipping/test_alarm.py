@@ -33,6 +33,8 @@ READERS = {
     "bilstm": lambda out: bilstm(out.hidden_states[-1]),
     "outside loss": lambda out: F.cross_entropy(out.logits.mT, torch.ones(4, 40).long()),
     "logits edited in place": lambda out: out.logits.div_(2).logsumexp(2).mean(),
+    "entropy": lambda out: (out.logits.softmax(2) * out.logits.log_softmax(2)).sum(2).mean(),
+    "splade": lambda out: out.logits.relu().log1p().sum(1).square().mean(),
     "one entry": lambda out: -out.logits[1, 20, 3],
 }
 
@@ -71,12 +73,18 @@ def test_so_does_trainers_label_smoothing_on_scored_padding(tmp_path):
         train({"labels": given["input_ids"]})
 
 
+def renormalised(hidden):
+    weights = hidden[..., 0].softmax(1) * MASK
+    return (hidden * (weights / weights.sum(1, keepdim=True))[..., None]).sum(1)
+
+
 MASKED = {
     "mean": lambda hidden: masked_mean(hidden, MASK),
     "max": lambda hidden: masked_max(hidden, MASK),
     "product": lambda hidden: F.normalize(hidden, dim=2) * MASK[..., None],
     "softmax": lambda hidden: (hidden[..., :1] - 1e4 * ~MASK[..., None]).softmax(1) * hidden,
     "cleared in place": lambda hidden: hidden.masked_fill_(~MASK[..., None], 0),
+    "renormalised": renormalised,
     "first": lambda hidden: hidden[:, 0],
 }
 
@@ -89,6 +97,33 @@ def test_a_masked_loss_gives_the_models_own_gradients(pool):
         return torch.autograd.grad(loss, model.get_input_embeddings().weight)
 
     close(*map(gradient, pair("bert", "base")), 1e-3)
+
+
+def test_so_does_a_divergence_between_two_passes_raise():
+    model, given = pair("llama", "language")[0], batch("right", labels=False)
+    first = model(**given).logits.log_softmax(2)
+    second = model(**given | {"input_ids": given["input_ids"] - 1}).logits.log_softmax(2)
+    with pytest.raises(RuntimeError, match=MESSAGE):
+        F.kl_div(first, second, log_target=True, reduction="sum").backward()
+
+
+@pytest.mark.parametrize("how", ["weights", "autocast"])
+@pytest.mark.filterwarnings("error")
+def test_in_half_precision_a_faint_share_warns_once_for_hidden_states_and_raises_for_logits(how):
+    def step(output, faint):
+        with torch.autocast("cpu", torch.bfloat16, enabled=how == "autocast"):
+            out = outputs(model)
+        slots = out.logits if output == "logits" else out.hidden_states[1]
+        (slots * torch.where(MASK, 1, faint)[..., None]).sum().backward()
+
+    model = pair("llama", "language")[0].to(torch.bfloat16 if how == "weights" else None)
+    step("hidden", 0)
+    with pytest.warns(match="cannot be told from rounding.*check_skipping"):
+        step("hidden", 1e-3)
+    step("hidden", 1e-3)
+    for output, faint in (("hidden", 0.1), ("logits", 1e-5)):
+        with pytest.raises(RuntimeError, match=MESSAGE):
+            step(output, faint)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])

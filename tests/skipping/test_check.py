@@ -1,7 +1,10 @@
 """`check_skipping` compares the user's own call with and without the change."""
 
 import copy
+import functools
+from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 import transformers
@@ -36,6 +39,7 @@ USES = {
     "real tokens": lambda hidden: {"tokens": [hidden[MASK.to(hidden.device)]]},
     "number": lambda hidden: nn.Dropout()(hidden[:, 0]).abs().sum().item(),
     "array": lambda hidden: hidden[:, 0].detach().numpy(),
+    "object": lambda hidden: SimpleNamespace(first=hidden[:, 0], names=numpy.array(["a"])),
     "sparse": lambda hidden: hidden[:, 0].relu().to_sparse(),
     "text": lambda hidden: [str(each) for each in hidden[:, 0].argmax(1).tolist()],
 }
@@ -58,6 +62,9 @@ LEAKS = {
     "number": lambda hidden: hidden.sin().mean().item(),
     "array": lambda hidden: hidden.amax(1).numpy(),
     "text": lambda hidden: str(hidden.argmax(1).tolist()),
+    "beside a large result": lambda hidden: (hidden[:, 0] * 1e9, hidden.mean(1)),
+    "among fillers": lambda hidden: nn.functional.pad(hidden.mean(1), (0, 99), value=-1e9),
+    "inside an object": lambda hidden: (hidden[:, 0], SimpleNamespace(mean=hidden.mean(1))),
     "length": lambda hidden: hidden[hidden > 0],
 }
 
@@ -125,6 +132,10 @@ def test_a_check_that_would_prove_nothing_says_so():
     ):
         with pytest.raises(ValueError, match="never ran this model on padding"):
             check_skipping(model, call)
+    with pytest.raises(ValueError, match="ran the model only the first time"):
+        check_skipping(model, functools.cache(lambda: model(**given).loss))
+    with pytest.raises(ValueError, match=r"cannot compare call\(\)\[1\], which is a set"):
+        check_skipping(model, lambda: (loss := model(**given).loss, {loss}))
     with pytest.raises(ValueError, match="returned no tensor"):
         check_skipping(model, lambda: model(**given).loss.backward())
     with pytest.raises(TypeError, match="a function without arguments"):

@@ -173,7 +173,8 @@ def test_a_hook_may_run_another_changed_model(where, other):
     close(model(ids).logits, twin(ids).logits)
     given = batch("right")
     close(model(**given).loss, twin(**given).loss)
-    assert not model(**given).logits[1, 20].any()  # Its own head still skips.
+    logits = model(**given).logits
+    assert torch.equal(logits[1, 20], logits[0, 0])  # Its own head still skips.
     if other == "a 4-D mask":
         close(found[1], second_twin(**four_d)[0])
 

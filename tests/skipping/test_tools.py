@@ -1,6 +1,7 @@
 """A model that skips its padding stays the model that it was, for every tool."""
 
 import copy
+import functools
 import inspect
 import io
 import json
@@ -125,13 +126,46 @@ def test_an_adapter_that_wraps_a_whole_attention_runs_as_before():
     close(*(tuned(each)(**given).loss for each in pair("llama", "language")))
 
 
-def test_a_class_that_is_patched_later_is_followed(monkeypatch):
+@pytest.mark.parametrize("which", ["the model's class", "our subclass"])
+def test_a_layer_whose_class_is_patched_later_runs_as_before_and_warns(which, monkeypatch):
+    def patch(kind):
+        own = kind.forward
+        shifting = functools.wraps(own)(lambda self, x, **kwargs: own(self, x.roll(3, 1), **kwargs))
+        monkeypatch.setattr(kind, "forward", shifting)
+
     (model, twin), given = pair("llama", "language"), batch()
-    kind, before = type(twin.model.layers[0]), twin(**given).loss
+    original = type(twin.model.layers[0])
+    patch(original if which == "the model's class" else type(model.model.layers[0]))
+    with pytest.warns(match=r"layers.0' \(LlamaDecoderLayer\) has had its class patched"):
+        found = model(**given).loss
+    if which == "our subclass":
+        patch(original)
+    close(found, twin(**given).loss)
+
+
+def test_a_harmless_patch_skips_once_it_has_been_checked(monkeypatch):
+    model, twin = pair("llama", "language")
+    kind = type(twin.model.layers[0])
     own = kind.forward
-    monkeypatch.setattr(kind, "forward", lambda *args, **kwargs: 2 * own(*args, **kwargs))
-    assert_same_and_cheaper(model, twin, given)
-    assert not torch.allclose(twin(**given).loss, before)
+    doubling = functools.wraps(own)(lambda *args, **kwargs: 2 * own(*args, **kwargs))
+    monkeypatch.setattr(kind, "forward", doubling)
+    assert_same_and_cheaper(ml.skip_padding(ml.skip_padding(model, enabled=False)), twin, batch())
+
+
+class TwoBatches(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask, other=None):
+        first = self.model(input_ids, attention_mask).last_hidden_state
+        if other is None:
+            return first
+        ids, real = other
+        pairs = ml.causal_mask(real.shape[1]) & real[:, None, None]
+        return self.model(ids, pairs).last_hidden_state[real]
+
+
+def test_a_second_batch_with_a_4_d_mask_keeps_its_own_tokens():
+    twin, given = TwoBatches(plain("llama", "language").config).eval(), batch("right", labels=False)
+    other = torch.randint(3, 64, (4, 40)), MASKS["right"].flip(0)
+    close(ml.skip_padding(copy.deepcopy(twin))(**given, other=other), twin(**given, other=other))
 
 
 def test_a_model_that_is_built_from_a_changed_class_can_be_changed():
@@ -171,7 +205,8 @@ def test_the_vocabulary_may_be_resized():
         torch.manual_seed(1)
         each.resize_token_embeddings(80)
     assert_same_and_cheaper(model, twin, batch())
-    assert not model(**batch("right")).logits[1, 20].any()  # The new head skips too.
+    with torch.no_grad():
+        assert not model(**batch("right")).logits[1, 20].any()  # The new head skips too.
 
 
 @torch.no_grad()

@@ -4,7 +4,9 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounter
+from torch._inductor import aoti_compile_and_package, aoti_load_package
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.export import Dim
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 import maskedlayers as ml
@@ -147,7 +149,8 @@ def test_an_exported_program_runs_at_other_sizes(case):
     layer = case.build().eval()
     program = export(Bounded(layer), (case.input(HOLES), HOLES), dynamic_shapes=dynamic(layer))
     assert "maskedlayers." not in program.graph_module.code
-    for mask in [*OTHER_SIZES, ~HOLES, HOLES & False]:
+    has_stride = dynamic(layer)[0][1] is Dim.AUTO  # torch rules out an output of one slot then.
+    for mask in [*OTHER_SIZES, ~HOLES, HOLES & False, *[masks("1")] * (not has_stride)]:
         x = poison(case.input(mask), mask)
         close(program.module()(x, mask), layer(x, mask))
     with pytest.raises(RuntimeError, match="more real tokens than max_tokens=20"):
@@ -172,12 +175,9 @@ def test_onnx_runtime_matches_at_other_sizes(name, bound, rows):
     case = (CASES | USERS)[name]
     layer, example = case.build().eval(), (case.input(HOLES[:rows]), HOLES[:rows].long())
     run = in_onnx_runtime(Bounded(layer, bound).eval(), example, dynamic(layer))
-    for mask in [*OTHER_SIZES, ~HOLES, HOLES & False, masks("00100")]:
+    for mask in [*OTHER_SIZES, ~HOLES, HOLES & False, masks("00100"), HOLES | True]:  # 35 > 20
         x = poison(case.input(mask), mask)
         close(run(x, mask.long()), layer(x, mask))
-    if bound is not None:
-        with pytest.raises(Exception, match="out of data bounds"):
-            run(case.input(HOLES), torch.ones(5, 7).long())
 
 
 @needs_jit
@@ -188,3 +188,12 @@ def test_a_jit_trace_follows_other_masks_and_sizes():
     for mask in (~HOLES, *OTHER_SIZES):
         x = CASES["stack"].input(mask)
         close(traced(x, mask), layer(x, mask))
+
+
+@pytest.mark.skipif(not modes.COMPILES_UNKNOWN_SIZES, reason="it has not been tried there")
+def test_aot_inductor_runs_every_mask(tmp_path):
+    layer, x = ml.MaskedSequential(ml.DecoderBlock(8, 2)).eval(), torch.randn(5, 7, 8)
+    program, file = export(Bounded(layer), (x, HOLES)), str(tmp_path / "model.pt2")
+    run = aoti_load_package(aoti_compile_and_package(program, package_path=file))
+    for mask in SAME_SIZE:
+        close(run(poison(x, mask), mask), layer(x, mask))

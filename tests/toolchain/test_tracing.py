@@ -8,6 +8,7 @@ from functools import partial
 import onnxruntime
 import pytest
 import torch
+from onnxruntime.transformers.float16 import convert_float_to_float16
 from torch._dynamo.testing import CompileCounter, CompileCounterWithBackend
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -34,6 +35,7 @@ from tests.toolchain.tracing import (
     each_group,
     export,
     in_onnx_runtime,
+    side_by_side,
     weekly,
 )
 
@@ -260,6 +262,49 @@ def test_an_eager_rnn_runs_while_another_thread_compiles():
 
     torch.compile(torch.sin, backend=backend)(x)
     close(outs, [rnn(x, HOLES)], 0)
+
+
+@pytest.mark.parametrize("inputs", [1, 2], ids=["no mask", "mask"])
+def test_exported_pools_give_zeros_for_a_batch_with_no_slots(inputs):
+    layer = side_by_side("mean max sum first last stats").make()
+    example, axes = (torch.randn(5, 7, 8), HOLES)[:inputs], dynamic(layer)[:inputs]
+    empty = [each[:, :0] for each in example]
+    for run in (
+        export(layer, example, dynamic_shapes=axes).module(),
+        in_onnx_runtime(layer, example, axes),
+    ):
+        close(run(*empty), layer(*empty), 0)
+
+
+def test_exported_positions_survive_onnx_runtimes_conversion_to_float16():
+    class Positions(torch.nn.Module):
+        def forward(self, x):
+            first = torch.tensor([1.0, 0.0]).expand(6, 1, 2) + x[0, :, None]
+            rotated = ml.RotaryEmbedding(2)(first, first, torch.arange(6) + x[0, :, 0].long())
+            return ml.SinusoidalPositions(2)(x)[0, :, 0], rotated[0][:, 0, 1]
+
+    x, steps = torch.zeros(1, 6, 2), torch.arange(6)
+    model = torch.onnx.export(Positions().eval(), (x,), dynamo=True, verbose=False).model_proto
+    model = convert_float_to_float16(model, keep_io_types=True)
+    sines = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x.numpy()})
+    close([*map(torch.from_numpy, sines)], [steps.sin()] * 2, 0.005)
+    assert "Mod" not in {node.op_type for node in model.graph.node}  # OpenVINO would narrow it.
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@torch.no_grad()
+def test_a_cache_that_outlives_the_graph_is_refused_and_stays_as_it_was(strict):
+    class Streaming(torch.nn.Module):
+        def forward(self, x):
+            return layer(x, cache=cache)
+
+    if strict and not modes.COMPILES_UNKNOWN_SIZES:
+        pytest.skip("this torch does not tell a strict export from compiling")
+    layer, x, cache = ml.DecoderBlock(8, 2), torch.randn(2, 5, 8), ml.KVCache()
+    layer(x[:, :3], cache=cache)
+    with pytest.raises(Exception, match="KVCache cannot be exported"):
+        export(Streaming(), (x[:, 3:],), strict=strict)
+    close(layer(x[:, 3:], cache=cache), layer(x)[:, 3:])
 
 
 def test_onnx_fails_on_bad_values_too():

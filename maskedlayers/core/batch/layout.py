@@ -23,7 +23,14 @@ from maskedlayers.core.checks import (
 from maskedlayers.core.runtime.compiling import eager_operator, uncompiled
 from maskedlayers.core.runtime.devices import upload
 from maskedlayers.core.runtime.internals import reshaped, unknown_size
-from maskedlayers.core.runtime.modes import can_skip, has_values, is_eager, is_readable, is_traced
+from maskedlayers.core.runtime.modes import (
+    can_skip,
+    has_values,
+    is_eager,
+    is_onnx_export,
+    is_readable,
+    is_traced,
+)
 from maskedlayers.core.runtime.sizes import is_computed, larger, smaller
 
 
@@ -59,6 +66,8 @@ class Layout:
     index: Tensor | None = None
     # For the packed row inside a stack, the layout of the batch that the user gave.
     outer: "Layout | None" = None
+    # Whether that is a single row. Unflattening to it would make an export rule out a size of one.
+    _is_one_row = False
     # After `to`, the layout that stayed on the host.
     host: "Layout | None" = None
     _mask: Tensor | None = None
@@ -142,6 +151,8 @@ class Layout:
 
     def unpack(self, tokens: Tensor) -> Tensor:
         """(tokens, ...) to (batch, time, ...), with zeros at the padding."""
+        if self._is_one_row:
+            return tokens.unsqueeze(0)
         if self.index is None:
             tokens = self.sequences.clear(tokens) if self.outer is None else tokens
             return torch.unflatten(tokens, 0, self.shape)
@@ -213,25 +224,13 @@ class Layout:
             check_fit(self.shape, self.device, x, "mask")
         return flatten(x) if self.index is None else flatten(x).index_select(0, self.index)
 
-    def is_right_padded(self) -> bool:
-        """Whether it is known to have one sequence in each row, followed by its padding."""
-        if self.index is None or self.has_documents or not is_readable(self.index):
-            return False
-        return torch.equal(self.real, self.sequences.mask)
-
-    def cleared(self, x: Tensor) -> Tensor:
-        """`unpack(pack(x))` in fewer passes, if the mask is readable and `x` is ours to edit."""
-        if x.requires_grad:  # Autograd would copy what is edited.
-            return self.unpack(self.gather(x))
-        padding = (~self.real).flatten().nonzero()[:, 0]
-        return flatten(x).index_fill_(0, padding, 0).view(x.shape)
-
     def packed(self) -> "Layout":
         """The layout inside a stack: one row of real tokens, for which `pack` is a view."""
         if self.index is None:
             return self
         inner = object.__new__(Layout)
-        inner.shape = self.shape if self.sequences.lists_all_padding else (1, self.sequences.size)
+        inner._is_one_row = not self.sequences.lists_all_padding
+        inner.shape = (1, self.sequences.size) if inner._is_one_row else self.shape
         inner.sequences, inner.has_documents, inner.outer = self.sequences, self.has_documents, self
         return inner
 
@@ -304,6 +303,8 @@ def _within_bound(mask: Any, documents: Tensor | None, max_tokens: int) -> tuple
         max_tokens = operator.index(max_tokens)
         limit = f"max_tokens={max_tokens}"
     mask = check_mask(mask, wait=False)
+    if is_onnx_export():  # Most runtimes would let the check below pass, and give a wrong result.
+        return mask.clone(), larger(max_tokens, mask.sum().item())
     counts = flatten(mask).long().cumsum(0).view_as(mask) * mask
     message = (
         f"the mask has more real tokens (got {{}}) than {limit}. "

@@ -10,7 +10,7 @@ from torch import Tensor
 from maskedlayers.core.batch.layout import Layout
 from maskedlayers.core.batch.ragged import Ragged
 from maskedlayers.core.batch.sequences import amax, flatten, keep
-from maskedlayers.core.runtime.modes import is_readable, is_traced
+from maskedlayers.core.runtime.modes import is_exported, is_readable, is_traced
 
 # From this many elements in a sequence on, a CPU finds maxima faster one sequence at a time.
 _LONG = 4096
@@ -46,7 +46,7 @@ def maximum(x: Tensor, layout: Layout) -> Tensor:
 
 def end(x: Tensor, layout: Layout, last: bool) -> Tensor:
     """Each sequence's first or last token, without reading the others."""
-    if layout.sequences.is_even and x.shape[1] > 0:  # As in each step of decoding.
+    if layout.sequences.is_even and not is_exported() and x.shape[1] > 0:  # As when decoding.
         return x[:, -1 if last else 0].clone()
     slots = layout.sequences.end(last)
     if layout.index is not None:  # An empty sequence needs something to point at.

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from maskedlayers.core.runtime.devices import upload
 from maskedlayers.core.runtime.modes import is_eager, is_exported, is_readable, is_traced
+from maskedlayers.core.runtime.sizes import is_computed
 from maskedlayers.core.runtime.views import unviewed
 
 T = TypeVar("T")
@@ -181,7 +182,8 @@ class Sequences:
 
     def unless_empty(self, values: Tensor) -> Tensor:
         """(count, ...), with zeros for the empty sequences."""
-        return values if self.is_even else keep(values, self.device_lengths > 0)
+        is_full = self.is_even and not is_exported()  # An export may be run on a width of zero.
+        return values if is_full else keep(values, self.device_lengths > 0)
 
     def end(self, last: bool) -> Tensor:
         """Where in the list each sequence's first or last token is. 0 for an empty sequence."""
@@ -218,6 +220,8 @@ def flatten(x: Tensor) -> Tensor:
     """(batch, time, ...) to (batch * time, ...)."""
     if type(x) is Tensor or not is_exported():
         return x.flatten(0, 1)
+    if not is_computed(x.shape[0]) and x.shape[0] == 1:  # Flattening would rule out one token.
+        return x.squeeze(0)
     # Export would fix a batch of one row at that size if it could view it, and it cannot work out
     # the strides of such a view once that is unflattened again.
     dense = torch.contiguous_format
@@ -249,6 +253,8 @@ def widen(x: Tensor) -> Tensor:
 
 
 def amax(x: Tensor) -> Tensor:
+    if type(x) is not Tensor and is_exported():  # It may be run on an empty axis, and cannot ask.
+        return F.pad(x, (0, 0, 0, 1), value=-torch.inf).amax(-2)
     # amax refuses an empty axis, whose sum is the zeros that we want.
     return x.sum(-2) if x.shape[-2] == 0 else x.amax(-2)
 

@@ -12,7 +12,7 @@ from maskedlayers.core.cache.contexts import Context, copy_of, stamp
 from maskedlayers.core.cache.states import Keys, Past
 from maskedlayers.core.cache.steps import Scope, Step
 from maskedlayers.core.checks import check_values
-from maskedlayers.core.runtime.modes import is_in_backward, is_readable
+from maskedlayers.core.runtime.modes import is_any_export, is_in_backward, is_readable
 
 T = TypeVar("T")
 
@@ -25,7 +25,11 @@ _MISCOUNTED = (
 class Ledger:
     """Each layer's past. Every layer must see every chunk once, and so keep up with the first."""
 
+    is_part_of_a_graph = False
+    """Whether it was made during an export, and so begins and ends inside the graph."""
+
     def __init__(self) -> None:
+        self.is_part_of_a_graph = is_any_export()
         self.pasts: dict[nn.Module, Past] = {}
         self.contexts: dict[nn.Module, Context] = {}
         self.device = torch.device("cpu")
@@ -45,6 +49,13 @@ class Ledger:
         rows = max((len(context.rows) for context in self.contexts.values()), default=0)
         return torch.zeros(rows, dtype=torch.long, device="cpu")
 
+    def refuse_export(self) -> None:
+        if not self.is_part_of_a_graph and is_any_export():
+            raise TypeError(
+                "a KVCache cannot be exported or traced: the graph would keep this past, and "
+                "never move on. Export the model without a cache, or use torch.compile."
+            )
+
     def lengths_before(self, layout: Layout) -> Tensor:
         """`lengths` as they stood before any layer saw this chunk."""
         fresh = self.past(None, layout)
@@ -53,6 +64,7 @@ class Ledger:
 
     def past(self, layer: nn.Module | None, layout: Layout) -> Past:
         """What `layer` has seen of the rows of this chunk."""
+        self.refuse_export()
         if layout.has_documents:
             raise ValueError(
                 "a cache continues one sequence in each row, so it cannot take documents. "
@@ -113,6 +125,7 @@ class Ledger:
         self, layer: nn.Module, compute: Callable[[Tensor, Any], T], context: Tensor, mask: Mask
     ) -> T:
         """See `KVCache.once`."""
+        self.refuse_export()
         self._check_once_a_step((layer, "once"), layer)
         old, given = self.contexts.get(layer), stamp(context, mask)
         if old is not None and old.is_from(given):

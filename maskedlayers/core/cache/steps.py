@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NoReturn, TypeVar
 
 from torch import Tensor, nn
@@ -125,8 +126,12 @@ class Undo:
         self.restore_ledger()
 
     def restore_ledger(self) -> None:
-        ledger = self.ledger
-        ledger.has_model, ledger.step, ledger.output, ledger.resized = self.rest
+        ledger, (has_model, step, *layouts) = self.ledger, self.rest
+        if step is not None and not step.members:  # It has ended, in another thread.
+            if step.has_failed:
+                return
+            step = None
+        ledger.has_model, ledger.step, (ledger.output, ledger.resized) = has_model, step, layouts
         ledger.pasts, ledger.contexts = dict(self.pasts), dict(self.contexts)
         for layer, (lengths, state, turns) in self.pasts.items():
             if isinstance(state, Keys) and state.keys.shape[1] > state.slots:
@@ -140,10 +145,18 @@ class Step:
 
     A step is `whole` if no further layers follow it with the same chunk. None leaves that to the
     first step inside.
+
+    A step that another thread starts inside this one is its *guest*. A timeout does not stop a
+    thread, so the step ends, and is undone if it has failed, only once its guests have left too.
     """
 
     def __init__(self, ledger: Any, whole: bool | None, owner: nn.Module | None = None) -> None:
+        ledger.refuse_export()
+        _refuse_abandoned(ledger)
         self.ledger, self.whole, self.owner = ledger, whole, owner
+        self.members: list[None] = []  # One entry for its own block, and one for each guest.
+        self.has_failed = False
+        self.host: Step | None = None
         self.undo, self.scope = Undo(ledger), Scope()
         self.seen: dict[object, bool] = {}
         self.comparisons: list[tuple[tuple, tuple[Context, bool]]] = []
@@ -155,19 +168,52 @@ class Step:
             self.whole = whole
 
     def __enter__(self) -> None:
-        if self.ledger.step is None:
-            self.ledger.step = self
-        self.ledger.step.join(self.whole)
-        self.scope.step = self.ledger.step
+        outer = self.ledger.step
+        if outer is None:
+            self.members.append(None)
+            self.ledger.step = outer = self
+        elif all(scope.step is not outer for scope in _thread.scopes):
+            outer.members.append(None)
+            self.host = outer
+        outer.join(self.whole)
+        self.scope.step = outer
         self.scope.__enter__()
+        if outer is self and self.scope.task is not None:
+            _awaited.set(self)
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         self.scope.__exit__()
-        if self.ledger.step is self and error is not None:
+        if self.ledger.step is self:
+            self.has_failed = error is not None
+            if self.scope.task is not None:
+                _awaited.set(None)
+            self._leave()
+        elif self.host is not None:
+            self.host._leave()
+
+    def _leave(self) -> None:
+        self.members.pop()
+        if self.members:
+            return
+        if self.has_failed:
             self.undo.restore_ledger()
-        elif self.ledger.step is self:
+        else:
             self.ledger.has_model |= self.whole is True and len(self.seen) > 0
             self.ledger.step = None
+
+
+# The step of a task. `asyncio.to_thread` hands it on to its thread, which may outlive that step.
+_awaited: ContextVar[Step | None] = ContextVar("awaited", default=None)
+
+
+def _refuse_abandoned(ledger: Any) -> None:
+    is_thread = not is_traced() and _current_task() is None
+    for step in (ledger.step, _awaited.get() if is_thread else None):
+        if step is not None and step.has_failed and step.ledger is ledger:
+            raise RuntimeError(
+                "a step of this cache has failed, as after a timeout, but its thread is running. "
+                "Wait for that thread. The cache is then as it was before the step."
+            )
 
 
 def as_step(ledger: Any, layer: Any, call: Callable[..., T], args: tuple, kwargs: dict) -> T:

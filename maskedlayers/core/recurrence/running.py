@@ -6,6 +6,8 @@ time, with fewer rows in each.
 """
 
 import copy
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -18,58 +20,77 @@ from maskedlayers.core.batch.sequences import Sequences
 from maskedlayers.core.recurrence.onnx import onnx_rnn
 from maskedlayers.core.runtime.devices import recurring
 from maskedlayers.core.runtime.hooks import is_altered, kind_of
-from maskedlayers.core.runtime.modes import can_wait_for, is_exported
+from maskedlayers.core.runtime.modes import can_wait_for, is_exported, is_onnx_export
 
 States = tuple[Tensor, ...]
 """`(h,)` or `(h, c)`, each (layers * directions, sequences, size)."""
+Result = tuple[Tensor, States]
+Route = Callable[[Any, Tensor, Sequences, States], Result]
 
 # Steps of padding, summed over the rows, that cost as much as another stretch.
 _STRETCH_COST = 1024
 
 
-def recur(
-    rnn: Any, tokens: Tensor, sequences: Sequences, states: States, final: bool
-) -> tuple[Tensor, States]:
+def recur(rnn: Any, tokens: Tensor, sequences: Sequences, states: States, final: bool) -> Result:
     """The outputs, (tokens, features), and, if `final` is asked for, the last states."""
     if tokens.is_cpu and tokens.dtype == torch.float32 and torch.is_autocast_enabled("cpu"):
         # torch picks its LSTM kernel by the dtype before the cast, and many CPUs lack it after.
         tokens = tokens.to(torch.get_autocast_dtype("cpu"))
     states = tuple(state.to(tokens.dtype) for state in states)
-    # Hooks, weight norm, subclasses and quantized RNNs need the module itself to be called.
-    plain = kind_of(rnn) in (nn.LSTM, nn.GRU, nn.RNN) and not is_altered(rnn)
-    if is_exported() and torch.onnx.is_in_onnx_export() and not torch.jit.is_tracing():
-        if not plain or rnn.proj_size or not hasattr(torch.onnx, "ops"):
-            raise TypeError("for ONNX, an RNN needs torch 2.7, and no hooks, subclass or proj_size")
-        out, states = onnx_rnn(rnn, sequences.to_rows(tokens), sequences.lengths, states)
-        return sequences.from_rows(out), states
-    if plain and tokens.is_cuda and torch.is_grad_enabled() and not rnn.training:
+    route = _route_for(rnn, tokens, sequences, final)
+    if tokens.is_cuda and torch.is_grad_enabled() and not rnn.training and _is_plain(rnn):
         rnn = copy.copy(rnn)  # cuDNN has a backward pass only in training mode.
         rnn.training, rnn.dropout = True, 0.0
-    if not is_exported() and len(tokens) == 0:
-        # torch refuses empty input. One token of zeros keeps the weights in the graph.
-        token = F.pad(tokens, (0, 0, 0, 1))[None]
-        return _call_dense(rnn, token, None)[0][0, :0], states
-    if sequences.is_even:
-        out, states = _call_dense(rnn, sequences.to_rows(tokens), states)
-        return sequences.from_rows(out), states
+    return route(rnn, tokens, sequences, states)
 
+
+def _route_for(rnn: Any, tokens: Tensor, sequences: Sequences, final: bool) -> Route:
+    if is_onnx_export():
+        return _in_onnx
+    if not is_exported() and len(tokens) == 0:
+        return _on_no_tokens
     # Running on into the padding spoils the last states, and may make a ReLU overflow.
     exact = final or (rnn.mode == "RNN_RELU" and not is_exported())
-    if not exact and not rnn.bidirectional and (sequences.has_stand_ins or not plain):
-        out = _call_dense(rnn, sequences.to_rows(tokens), None)[0]
-        return sequences.from_rows(out), states
-    if sequences.has_stand_ins:
+    ignores_padding = not exact and not rnn.bidirectional
+    is_plain, is_static = _is_plain(rnn), sequences.has_stand_ins
+    if sequences.is_even or (ignores_padding and (is_static or not is_plain)):
+        return _on_rows
+    if is_static:
         # Given the weights of one direction, cuDNN would copy them, so that is the last resort.
-        if not exact and plain and not can_wait_for(sequences.lengths):
-            return _both_ways_static(rnn, tokens, sequences, states), states
-        return _read_and_recur(rnn, tokens, sequences, states)
-    rounds = rnn.mode == "LSTM" and not exact  # Only the LSTM has a fused kernel on a CPU.
-    if plain and tokens.is_cpu and (torch.is_grad_enabled() or rounds):
-        return _in_stretches(rnn, tokens, sequences, states, exact=not rounds)
-    return _packed(rnn, tokens, sequences, states, final)
+        must_mirror = not exact and is_plain and not can_wait_for(sequences.lengths)
+        return _mirrored if must_mirror else _after_reading
+    # oneDNN runs the LSTM, and all products in half precision, and wants shapes that recur.
+    rounds = not exact and (rnn.mode == "LSTM" or tokens.element_size() == 2)
+    if is_plain and tokens.is_cpu and (torch.is_grad_enabled() or rounds):
+        return partial(_in_stretches, exact=not rounds)
+    return partial(_packed, final=final)
 
 
-def _call_dense(rnn: Any, rows: Tensor, states: States | None) -> tuple[Tensor, States]:
+def _is_plain(rnn: Any) -> bool:
+    """Hooks, weight norm, subclasses and quantized RNNs need the module itself to be called."""
+    return kind_of(rnn) in (nn.LSTM, nn.GRU, nn.RNN) and not is_altered(rnn)
+
+
+def _in_onnx(rnn: Any, tokens: Tensor, sequences: Sequences, states: States) -> Result:
+    if not _is_plain(rnn) or rnn.proj_size or not hasattr(torch.onnx, "ops"):
+        raise TypeError("for ONNX, an RNN needs torch 2.7, and no hooks, subclass or proj_size")
+    out, states = onnx_rnn(rnn, sequences.to_rows(tokens), sequences.lengths, states)
+    return sequences.from_rows(out), states
+
+
+def _on_no_tokens(rnn: Any, tokens: Tensor, sequences: Sequences, states: States) -> Result:
+    """torch refuses empty input. One token of zeros keeps the weights in the graph."""
+    token = F.pad(tokens, (0, 0, 0, 1))[None]
+    return _call_dense(rnn, token, None)[0][0, :0], states
+
+
+def _on_rows(rnn: Any, tokens: Tensor, sequences: Sequences, states: States) -> Result:
+    """If the rows have padding, the states start from zeros, and nobody reads the last ones."""
+    out, states = _call_dense(rnn, sequences.to_rows(tokens), states if sequences.is_even else None)
+    return sequences.from_rows(out), states
+
+
+def _call_dense(rnn: Any, rows: Tensor, states: States | None) -> Result:
     axis = 0 if rnn.batch_first else 1
     out, states = _call(rnn, rows.movedim(0, axis), states)
     return out.movedim(axis, 0), states
@@ -80,7 +101,7 @@ def _call(rnn: Any, x: Any, states: States | None) -> tuple[Any, States]:
     return out, last if isinstance(last, tuple) else (last,)
 
 
-def _one_direction(rnn: Any, index: int, x: Tensor, states: States) -> tuple[Tensor, States]:
+def _one_direction(rnn: Any, index: int, x: Tensor, states: States) -> Result:
     """One direction of one layer, forwards over (time, rows, features)."""
     kernel, start = getattr(torch, rnn.mode.lower()), states if len(states) > 1 else states[0]
     options = rnn.bias, 1, 0.0, rnn.training, False, False
@@ -98,7 +119,7 @@ def _each_layer(rnn: Any, tokens: Tensor, run: Any) -> Tensor:
     return tokens
 
 
-def _both_ways_static(rnn: Any, tokens: Tensor, sequences: Sequences, states: States) -> Tensor:
+def _mirrored(rnn: Any, tokens: Tensor, sequences: Sequences, states: States) -> Result:
     """Each row is reversed within its length, so that both directions meet the padding last."""
     mirror = sequences.repeat(sequences.end(last=True)) - sequences.positions
 
@@ -109,12 +130,10 @@ def _both_ways_static(rnn: Any, tokens: Tensor, sequences: Sequences, states: St
         out = sequences.from_rows(out.transpose(0, 1))
         return out.index_select(0, mirror) if backwards else out
 
-    return _each_layer(rnn, tokens, run)
+    return _each_layer(rnn, tokens, run), states
 
 
-def _read_and_recur(
-    rnn: Any, tokens: Tensor, sequences: Sequences, states: States
-) -> tuple[Tensor, States]:
+def _after_reading(rnn: Any, tokens: Tensor, sequences: Sequences, states: States) -> Result:
     if is_exported():
         raise TypeError(
             "with a mask, an RNN's final state exports only to ONNX, with dynamo=True, and a "
@@ -158,9 +177,7 @@ class _Timetable:
         return self._firsts.index_select(0, steps) + sequences.repeat(self.rank)
 
 
-def _packed(
-    rnn: Any, tokens: Tensor, sequences: Sequences, states: States, final: bool
-) -> tuple[Tensor, States]:
+def _packed(rnn: Any, tokens: Tensor, sequences: Sequences, states: States, final: bool) -> Result:
     table = _Timetable(sequences, exact=True)
     slots, rows = table.slots(), table.stretches[0][1]
     packed = PackedSequence(torch.zeros_like(tokens).index_add_(0, slots, tokens), table.sizes)
@@ -174,7 +191,7 @@ def _packed(
 
 def _in_stretches(
     rnn: Any, tokens: Tensor, sequences: Sequences, states: States, exact: bool
-) -> tuple[Tensor, States]:
+) -> Result:
     table, finals = _Timetable(sequences, exact), []
     sizes = [steps * rows for steps, rows in table.stretches]
     places = [table.slots(backwards) for backwards in (False, True)[: 1 + rnn.bidirectional]]

@@ -48,6 +48,11 @@ def is_altered(module: nn.Module) -> bool:
     return bool(additions_to(module)) or is_patched(module)
 
 
+def is_scripted(module: nn.Module) -> bool:
+    """Whether it is a `ScriptModule`, a class that a newer torch may not have."""
+    return any(home_of(kind).startswith("torch.jit") for kind in type(module).__mro__)
+
+
 def is_sharded(module: nn.Module) -> bool:
     """Whether FSDP shards it or a part of it. Every rank must then call it equally often."""
     return any(home_of(type(part)).startswith(SHARDING) for part in module.modules())

@@ -30,8 +30,8 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 # The two steps of a module's call, from before anybody could patch them.
 _TORCHS_CALL = nn.Module.__call__, nn.Module._call_impl
 
-# Every layer asks this, and `torch.jit.is_tracing` is slow.
-is_jit_tracing = torch._C._is_tracing
+# Every layer asks this, and `torch.jit.is_tracing` is slow. Both will go with TorchScript.
+is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)
 
 # Whether we run under `torch.func`, which has no public test.
 is_transformed = torch._C._are_functorch_transforms_active
@@ -47,9 +47,10 @@ def has_graph_task() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def after_backward(callback: Callable[[], None]) -> None:
-    """Call it when the backward pass that is under way has ended. No public hook runs then."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+# Calls a function when the backward pass that is under way has ended. It is public from torch 2.16.
+after_backward = getattr(
+    torch.autograd.graph, "queue_callback", torch.autograd.Variable._execution_engine.queue_callback
+)
 
 
 def is_batched(gradient: Tensor) -> bool:
@@ -130,13 +131,16 @@ def unknown_size() -> int:
 
 
 def with_more_graphs(function: Callable) -> Callable:
-    """A compiled `function`, allowed the graphs that a layer needs. No public call sets the limit.
+    """A compiled `function`, allowed the graphs that a layer needs.
 
     There is one for training and one for evaluation, of each kind of batch: padded or not, and
     with one or more rows and tokens. That is a fixed number, but more than torch's 8.
     """
-    config = torch._dynamo.config
-    return config.patch(cache_size_limit=max(config.cache_size_limit, 64))(function)
+    config: Any = torch.compiler.config
+    name = "recompile_limit"
+    if not hasattr(config, name):  # An older torch has only the private setting.
+        config, name = torch._dynamo.config, "cache_size_limit"
+    return config.patch(name, max(getattr(config, name), 64))(function)
 
 
 def assume_equal(one: int, other: int) -> None:

@@ -27,12 +27,22 @@ def is_exported() -> bool:
     return is_traced() and not is_dynamo_compiling()
 
 
+def is_any_export() -> bool:
+    """`is_exported`, or a strict export, which runs through the compiler."""
+    is_strict = COMPILES_UNKNOWN_SIZES and is_dynamo_compiling() and torch.compiler.is_exporting()
+    return is_strict or is_exported()
+
+
+def is_onnx_export() -> bool:
+    """Whether the graph is for ONNX, by the exporter that we support."""
+    return is_exported() and torch.onnx.is_in_onnx_export() and not is_jit_tracing()
+
+
 def is_compiled_for_cpu(x: Tensor) -> bool:
     """Whether `torch.compile` records a graph that may hold our operators and unknown sizes."""
     if not (is_dynamo_compiling() and COMPILES_UNKNOWN_SIZES):
         return False
-    # A strict export also runs through the compiler.
-    return x.is_cpu and not torch.compiler.is_exporting() and not is_transformed()
+    return x.is_cpu and not is_any_export() and not is_transformed()
 
 
 def is_eager() -> bool:

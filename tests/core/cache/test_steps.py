@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -386,3 +387,62 @@ def test_a_step_may_end_in_another_thread():
     with ThreadPoolExecutor(1) as pool:
         pool.submit(list, steps).result()
     assert not is_in_a_step()
+
+
+@pytest.mark.parametrize("where", ["before the model", "in a stack", "between two stacks"])
+@torch.no_grad()
+def test_a_timeout_leaves_the_cache_as_it_was_once_its_thread_has_ended(where):
+    def stall(here):
+        if here == where and not resume.is_set() and is_armed:
+            loop.call_soon_threadsafe(timeout.reschedule, 0)
+            resume.wait(10)
+
+    def model(chunk):
+        stall("before the model")
+        chunk = first(chunk, cache=cache)
+        stall("between two stacks")
+        return second(chunk, cache=cache)
+
+    async def serve():
+        nonlocal loop, timeout
+        loop = asyncio.get_running_loop()
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(None) as timeout:
+                with cache.step():
+                    await asyncio.to_thread(model, x[:, 3:5].flip(1))
+        if where == "in a stack":
+            with pytest.raises(RuntimeError, match="its thread is running"):
+                first(x, cache=cache)
+        resume.set()
+
+    first, second = (
+        ml.MaskedSequential(ml.DecoderBlock(8, 2), ml.DecoderBlock(8, 2)) for _ in "12"
+    )
+    first[1].register_forward_pre_hook(lambda *_: stall("in a stack"))
+    x, cache, resume, loop, timeout = (
+        torch.randn(2, 7, 8),
+        ml.KVCache(),
+        threading.Event(),
+        None,
+        None,
+    )
+    is_armed = False
+    with cache.step():
+        model(x[:, :3])
+    is_armed = True
+    asyncio.run(serve())  # It waits for its threads.
+    assert cache.lengths.tolist() == [3, 3]
+    with cache.step():
+        rest = model(x[:, 3:])
+    close(rest, second(first(x))[:, 3:])
+
+
+def test_a_step_that_waits_for_its_thread_counts():
+    async def serve():
+        for chunk in x.split(3, 1):
+            with cache.step():
+                outs.append(await asyncio.to_thread(layer, chunk, cache=cache))
+
+    layer, x, cache, outs = ml.DecoderBlock(8, 2), torch.randn(2, 7, 8), ml.KVCache(), []
+    asyncio.run(serve())
+    close(torch.cat(outs, 1), layer(x))

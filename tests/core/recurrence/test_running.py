@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import maskedlayers as ml
-from tests.cases import close, poison, results
+from maskedlayers.core.recurrence import running
+from tests.cases import alone, close, poison, results
 
 
 @pytest.mark.parametrize(
@@ -42,3 +43,13 @@ def test_new_masks_give_the_kernel_shapes_that_recur(monkeypatch):
         layer(torch.zeros(32, 256, 1), ml.lengths_to_mask(lengths, 256))
     assert 100 <= len(shapes) <= 600
     assert len(set(shapes)) <= len(shapes) / 10
+
+
+@torch.no_grad()
+def test_in_half_precision_a_gru_is_rounded_too(monkeypatch):
+    monkeypatch.setattr(running, "_packed", None)  # It would meet each number of tokens.
+    layer, mask = ml.MaskedRNN(nn.GRU(3, 4, bidirectional=True)), ml.lengths_to_mask([19, 2, 7])
+    x = poison(torch.randn(3, 19, 3), mask)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = layer(x, mask)
+    close(found, alone(layer, x, mask), 0.03)
