@@ -21,6 +21,7 @@ from benchmarks import (
     mixers,
     pairs,
     pretrained,
+    ranks,
     skipping,
 )
 
@@ -52,6 +53,7 @@ BENCHMARKS = {
 }
 CPU_ONLY = {
     "host": host.main,
+    "ranks": ranks.main,
     "onnx": graphs.onnx,
     "minilm": pretrained.embedding,
     "memory": memory.main,

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -393,3 +394,10 @@ def close(actual, expected, tolerance=1e-4):
     torch.testing.assert_close(
         actual, expected, rtol=tolerance, atol=tolerance, check_dtype=False, check_device=False
     )
+
+
+def on_two_ranks(script, **options):
+    """What the script prints under torchrun."""
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--nnodes=1"]
+    launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return subprocess.check_output([*launch, script], timeout=300, **options)

@@ -16,6 +16,7 @@ import torch
 import transformers
 
 import maskedlayers as ml
+from tests.cases import on_two_ranks
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 CHINESE = "".join(f"第{n}天，山上的雨停了，河里的水很清。\n" for n in range(40))
@@ -148,10 +149,7 @@ def test_the_leak_is_found_as_the_docs_show(run):
 
 
 def test_training_under_torchrun():
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--nnodes=1"]
-    launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    out = subprocess.check_output([*launch, EXAMPLES / "train_distributed.py"], timeout=300)
-    assert float(out.split()[-1]) < 0.5
+    assert float(on_two_ranks(EXAMPLES / "train_distributed.py").split()[-1]) < 0.5
 
 
 def test_completing_a_batch_equals_completing_each_prompt(run, tmp_path):
