@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.grad import conv2d_weight
 from torch.overrides import TorchFunctionMode
 
@@ -201,8 +202,9 @@ def _product_form(x: Tensor, outputs: int, inputs: int) -> Callable | None:
 
 def _is_worth_rounding(x: Tensor) -> bool:
     """oneDNN keeps a kernel for each shape of such a product, however small its weight."""
-    has_many_tokens = is_readable(x) and x.ndim > 1 and x.numel() > _FEW_TOKENS * x.size(-1)
-    return has_many_tokens and _is_multiplied_in_half(x)
+    if is_dynamo_compiling() or not _is_multiplied_in_half(x):  # The quickest tests go first.
+        return False
+    return is_readable(x) and x.ndim > 1 and x.numel() > _FEW_TOKENS * x.size(-1)
 
 
 def _is_multiplied_in_half(x: Tensor) -> bool:
