@@ -13,7 +13,10 @@ from maskedlayers.testing import check_cache, check_causal, check_padding
 
 
 class QKNormAttention(ml.CausalSelfAttention):
-    """Normalises queries and keys, and prefers near tokens through ALiBi."""
+    """Normalises queries and keys, and prefers near tokens through ALiBi.
+
+    `super().project` has already applied any `rotary`. With one, pass `qk_norm=` instead.
+    """
 
     def __init__(self, dim: int, num_heads: int) -> None:
         super().__init__(dim, num_heads, score_bias=ml.ALiBi(num_heads))
