@@ -95,7 +95,8 @@ class OnRealTokens(nn.Sequential):
 
 class OnEmbeddings(nn.Sequential):
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        return self[0](inputs_embeds=x, attention_mask=mask).last_hidden_state
+        hidden = self[0](inputs_embeds=x, attention_mask=mask).last_hidden_state
+        return ml.functional.masked_mean(hidden, mask)
 
 
 def feed_forward() -> Server:
@@ -129,8 +130,8 @@ class Recurrent(nn.Sequential):
         return self[0](x)[0]
 
 
-def lstm() -> Server:
-    rnn = nn.LSTM(128, 128, batch_first=True)
+def recurrent(kind: type[nn.LSTM | nn.GRU]) -> Server:
+    rnn = kind(128, 128, batch_first=True)
     return ml.MaskedRNN(rnn), Recurrent(rnn), 128
 
 
@@ -175,7 +176,8 @@ SERVERS = {
     "one BERT layer with skip_padding": skipping_bert,
     "MaskedConv1d(256, 256, 3)": convolution,
     "Sequencewise of that convolution": sequencewise,
-    "MaskedRNN of LSTM(128, 128)": lstm,
+    "MaskedRNN of LSTM(128, 128)": partial(recurrent, nn.LSTM),
+    "MaskedRNN of GRU(128, 128)": partial(recurrent, nn.GRU),
 }
 
 
