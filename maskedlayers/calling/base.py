@@ -109,6 +109,7 @@ class MaskedLayer(nn.Module):
         elif self._holds_layers:
             inputs = {k: v for k, v in inputs_of(self.children()).items() if v == "per_pair"}
         inputs |= rules.CONTEXT if self._about_forward.takes_context else {}
+        inputs |= {k: v for k, v in rules.PAIRS.items() if k in self._about_forward.names}
         inputs.update((name, "per_token") for name in self.per_token)
         inputs.update((name, "per_pair") for name in self.per_pair)
         inputs.update((name, "per_sequence") for name in self.per_sequence)

@@ -28,7 +28,8 @@ from maskedlayers.core.runtime.views import unviewed
 
 Inputs = dict[str, Literal["per_token", "per_pair", "per_sequence", "context"]]
 CONTEXT: Inputs = {"context": "context", "context_mask": "context"}
-OPTIONAL = (*CONTEXT, "pair_mask", "pair_bias")
+PAIRS: Inputs = {"pair_mask": "per_pair", "pair_bias": "per_pair"}
+OPTIONAL = (*CONTEXT, *PAIRS)
 """For these inputs, None is the same as leaving them out."""
 
 

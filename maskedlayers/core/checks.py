@@ -26,9 +26,12 @@ def check_sizes(minimum: int = 1, /, **sizes: int) -> None:
             raise ValueError(f"{name} must be at least {minimum}, got {size}")
 
 
-def check_fill(value: Any) -> None:
+def check_fill(value: Any, x: Tensor | None) -> None:
+    """Refuse a `value` that cannot stand in the padding of `x`."""
     if not isinstance(value, Real):
         raise TypeError(f"value must be a number, got {value!r}. Any will do: the mask hides it.")
+    if x is not None and x.dtype == torch.uint8 and value < 0:  # torch would make -100 into 156.
+        raise ValueError(f"value={value} does not fit in uint8. Convert the ids with .long().")
 
 
 def check_batch(x: Tensor, name: str = "the input") -> None:

@@ -20,8 +20,8 @@ def masked_shift(x: Tensor, mask: Mask, steps: int = 1, value: float = 0) -> Ten
     tensor([[   2, -100,    3, -100]])
     """
     check_sizes(-(2**62), steps=steps)
-    check_fill(value)
     layout = _layout_for("masked_shift", x, mask)
+    check_fill(value, x)
     sequences = layout.sequences
     wanted = sequences.positions - steps
     exists = (wanted >= 0) & (wanted < sequences.repeat(sequences.device_lengths))

@@ -15,6 +15,7 @@ from maskedlayers.core.batch.layout import Layout
 from maskedlayers.core.checks import check_sizes
 from maskedlayers.core.faster import run_faster
 from maskedlayers.core.runtime.hooks import is_sharded
+from maskedlayers.core.runtime.modes import is_distributed
 from maskedlayers.layers.causal_buffer import CausalBuffer
 
 
@@ -85,10 +86,24 @@ class Attention(MaskedLayer):
         pairs: Pairs | None = None,
     ) -> Tensor:
         """Each head's weighted sum of the values, (tokens, heads, head_dim)."""
+        if qkv[0].shape[1] != self.num_heads and any(map(is_distributed, self.parameters())):
+            self._refuse_learned_bias(pairs)
         if self._observer is not None:
             with torch.no_grad():
                 self._observer(attention_weights(qkv[0], qkv[1], queries, keys, scoring, pairs))
         return attend(*qkv, queries.sequences, keys.sequences, scoring, pairs)
+
+    def _refuse_learned_bias(self, pairs: Pairs | None) -> None:
+        """For a layer whose heads are split among the ranks."""
+        learned = [] if pairs is None else pairs.tensors()
+        if isinstance(self.score_bias, nn.Module):
+            learned += self.score_bias.parameters()
+        if torch.is_grad_enabled() and any(each.requires_grad for each in learned):
+            raise TypeError(
+                "tensor parallelism splits these heads, so a learned score_bias or pair_bias would "
+                "get only its own heads' share of the gradient on each rank. Leave this attention "
+                "out of the plan."
+            )
 
     def _scoring(self, last_query: Tensor | None = None) -> Scoring:
         if isinstance(self.score_bias, nn.Module) and is_sharded(self.score_bias):

@@ -22,7 +22,8 @@ _READ = (
 _UNSURE = (
     "after skip_padding, a small gradient has reached the padding of this model's hidden states. "
     "In half precision it cannot be told from rounding. To make sure that your loss does not read "
-    "the padding, run maskedlayers.testing.check_skipping on it in float32."
+    "the padding, run maskedlayers.testing.check_skipping in float32, on a call that includes the "
+    "backward pass."
 )
 
 

@@ -39,11 +39,14 @@ def own_parts(layer: nn.Module) -> tuple[str, ...]:
     return tuple(map(_name_of, own))
 
 
-def own_forwards(layer: nn.Module) -> tuple[str, ...]:
-    """Where each `forward` of the layer's classes was written, which a later patch would change."""
+def own_forwards(layer: nn.Module) -> set[str]:
+    """Where each `forward` of the layer's classes was written, which a later patch would change.
+
+    It is a set, since transformers wraps `forward` once more for each subclass, such as FSDP's.
+    """
     forwards = (vars(kind).get("forward") for kind in type(layer).__mro__ if kind is not nn.Module)
     places = (_place_of(forward) for forward in forwards if forward is not None)
-    return tuple(place for place in places if not place.startswith("maskedlayers."))
+    return {place for place in places if not place.startswith("maskedlayers.")}
 
 
 def _place_of(forward: Any) -> str:

@@ -164,3 +164,10 @@ def test_a_step_refuses_them_unless_it_is_paused(move):
             move(*IDS)
         with cache.paused():
             close(move(*IDS), expected, 0)
+
+
+def test_a_negative_value_is_refused_for_bytes():
+    ids = torch.tensor([[1, 2]], dtype=torch.uint8)
+    for fill in (masked_shift, lambda ids, _, value: ml.pad_batch(ids, 3, value=value)):
+        with pytest.raises(ValueError, match="-100 does not fit in uint8"):
+            fill(ids, None, value=-100)

@@ -275,3 +275,19 @@ def test_a_q_norm_of_a_subclass_is_its_own_to_call():
     close(layer(x), expected, 0)
     with pytest.raises(TypeError, match=r"qk_norm=nn.RMSNorm\(4\)"):
         ml.SelfAttention(8, 2, qk_norm=True)
+
+
+def test_a_forward_that_names_a_pair_is_given_it_without_per_pair():
+    class Wrapper(ml.MaskedLayer):
+        def __init__(self):
+            super().__init__()
+            self.block = ml.EncoderBlock(8, 2)
+
+        def forward(self, x, mask=None, pair_mask=None):
+            return self.block(x, mask, pair_mask=pair_mask)
+
+    first, second = ml.EncoderBlock(8, 2), Wrapper()
+    x, layout = ml.pack_batch([torch.randn(3, 8), torch.randn(2, 8)])
+    pairs = {"pair_mask": torch.rand(1, 5, 5) < 0.5}
+    expected = second.block(first(x, layout, **pairs), layout, **pairs)
+    close(ml.MaskedSequential(first, second)(x, layout, **pairs), expected)

@@ -177,6 +177,18 @@ def parts_that_are_called_for_each_length(rank):
         close(gradients(model), gradients(single))
 
 
+def learned_biases_on_split_heads(rank):
+    x, bias = torch.randn(2, 5, 8), torch.randn(2, 5, 5, requires_grad=True)
+    plan = {f"{name}_proj": ColwiseParallel() for name in "qkv"} | {"out_proj": RowwiseParallel()}
+    for score_bias, pair_bias in ((ml.RelativePositionBias(1), None), (None, bias)):
+        single = ml.SelfAttention(8, 2, score_bias=score_bias)
+        layer = parallelize_module(copy.deepcopy(single), init_device_mesh("cpu", (2,)), plan)
+        with pytest.raises(TypeError, match="only its own heads' share"):
+            layer(x, pair_bias=pair_bias)
+        with torch.no_grad():
+            close(layer(x, pair_bias=pair_bias), single(x, pair_bias=pair_bias))
+
+
 def loss_parallel_through_the_head(rank):
     single, x, mask = nn.Linear(8, 12), torch.randn(4, 5, 8), JOINED[0]
     style, tokens = ColwiseParallel(use_local_output=False), torch.randint(12, mask.shape)
@@ -194,7 +206,8 @@ def llama():
 
 
 def with_fsdp(model):
-    return sharded([*(layer.mlp for layer in model.model.layers), model.lm_head, model])
+    first, second = model.model.layers
+    return sharded([first, second.mlp, model.lm_head, model])
 
 
 def split(model):
@@ -264,6 +277,7 @@ def test_two_ranks_equal_one_process(shard, tmp_path):
         jobs += [logits_edited_in_place, checkpointed_blocks_store_only_real_tokens]
         jobs += [parts_that_are_called_for_each_length, loss_parallel_through_the_head]
         jobs += [skip_padding_before_and_after, skip_padding_warns_of_split_time]
+        jobs += [learned_biases_on_split_heads]
         jobs += [partial(skip_padding_with_a_tp_plan, folder=tmp_path / "llama")]
     else:
         jobs += [synchronised_batch_norm, batch_norm_in_groups, every_layer_under_ddp]

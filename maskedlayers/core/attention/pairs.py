@@ -35,6 +35,9 @@ class Pairs:
         for name, each in self._given.items():
             _check(name, plain(each), layout.outer or layout, heads)
 
+    def tensors(self) -> list[Tensor]:
+        return [plain(each) for each in self._given.values()]
+
     def in_rows(self, scoring: Scoring) -> Scoring:
         """`scoring` with the pairs of `to_rows`."""
         return self._cut(scoring, "rows", lambda x: [pairs_in_rows(x, self._layout)])[0]

@@ -32,7 +32,8 @@ def pad_batch(
     >>> tokens.tolist(), mask.tolist()
     ([[5, 0], [6, 7]], [[True, False], [True, True]])
     """
-    rows = _alike(sequences, value)
+    rows = _alike(sequences)
+    check_fill(value, rows[0] if rows else None)
     lengths = [row.shape[0] for row in rows]
     width = longest = max(lengths, default=0)
     if max_length is not None:
@@ -66,7 +67,8 @@ def pack_batch(
     >>> tokens.tolist(), layout.lengths.tolist()
     ([[1, 2, 3, 0], [4, 5, 0, 0]], [2, 1, 2])
     """
-    rows = _alike(sequences, value)
+    rows = _alike(sequences)
+    check_fill(value, rows[0] if rows else None)
     lengths = [len(row) for row in rows]
     if max_length is not None:
         check_sizes(max_length=max_length)
@@ -114,11 +116,11 @@ def join_batches(
     >>> tokens.tolist()
     [[1, 2, 3, 5], [4, 6, 7, 0]]
     """
-    check_fill(value)
     masks = [_mask_of(batch, batches[0], number) for number, batch in enumerate(batches)]
     if not masks:
         raise TypeError("join_batches needs at least one batch: a pair (x, mask)")
     x, real = torch.cat([x for x, _ in batches], dim=1), torch.cat(masks, dim=1)
+    check_fill(value, x)
     lengths = real.sum(1)
     width = max(lengths.tolist(), default=0) if can_wait_for(real) else real.shape[1]
     mask = padding_mask(lengths, width, side)
@@ -150,9 +152,8 @@ def _mask_of(batch: Any, first: Any, number: int) -> Tensor:
     return real
 
 
-def _alike(sequences: Iterable[Tensor | Sequence], value: float) -> list[Tensor]:
+def _alike(sequences: Iterable[Tensor | Sequence]) -> list[Tensor]:
     """The sequences as tensors that differ only in length."""
-    check_fill(value)
     sequences = list(sequences)
     rows = [each if isinstance(each, Tensor) else torch.as_tensor(each) for each in sequences]
     kinds = {(row.shape[1:], row.ndim, row.dtype, row.device) for row in rows}
