@@ -75,6 +75,11 @@ def test_a_pickled_model_generates_as_a_new_one_does(saved, name):
 
 
 @torch.no_grad()
+def test_a_pickled_block_has_the_attributes_of_later_releases(saved):
+    blocks = [each for each in saved["models"]["gpt"]["model"].layers if hasattr(each, "attention")]
+    assert [block.cross_attention for block in blocks] == [None]
+
+
 def test_a_pickled_model_keeps_its_cache_and_our_functions(saved):
     holder = saved["holder"]
     assert holder.functions == [ml.zero_padding, ml.as_mask, ml.generate, ml.functional.masked_mean]
