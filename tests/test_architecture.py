@@ -109,8 +109,11 @@ def test_eager_use_survives_the_loss_of_torchscript_and_of_a_name_that_only_comp
     program = """
 import torch, torch._library.fake_impl
 del torch._library.fake_impl.allocate_size
-vars(getattr(torch, "jit", torch)).pop("is_tracing", None), vars(torch._C).pop("_is_tracing", None)
+vars(getattr(torch, "jit", torch)).pop("is_tracing", None)
+vars(torch._C).pop("_is_tracing", None)
 import maskedlayers as ml
+from maskedlayers.core.runtime import internals
+torch._C._is_tracing = internals.is_jit_tracing  # torch 2.16's own modules still call it.
 block, x = ml.DecoderBlock(8, 2), torch.randn(2, 3, 8)
 out = block(x, ml.lengths_to_mask([3, 2]))
 out.sum().backward()
