@@ -50,7 +50,7 @@ def unreduced(loss: Any, reduction: str) -> Callable[..., Tensor]:
 
 def refuse_unknown_mean(loss: Any) -> None:
     """A subclass's own `forward` may or may not weigh the class ids as torch's does."""
-    if not isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) or _is_cross_entropy(loss):
+    if not isinstance(loss, (nn.CrossEntropyLoss, nn.NLLLoss)) or _is_cross_entropy(loss):
         return
     if loss.weight is not None or loss.ignore_index != -100:
         raise ValueError(

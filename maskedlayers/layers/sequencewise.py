@@ -212,7 +212,7 @@ def _refuse_time_first(module: nn.Module) -> None:
             f"this {type(module).__name__} takes time first, and would mix the sequences. "
             "Build it with batch_first=True."
         )
-    if isinstance(module, nn.Softmax | nn.LogSoftmax) and module.dim == 0:
+    if isinstance(module, (nn.Softmax, nn.LogSoftmax)) and module.dim == 0:
         raise TypeError("a softmax over dim=0 would mix the sequences. Time is dim=1.")
     if kind_of(module).__module__.startswith("torch.nn."):
         for child in module.children():

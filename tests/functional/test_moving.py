@@ -115,6 +115,8 @@ class Everything(torch.nn.Module):
 
 @pytest.mark.parametrize("how", ["compile", "compile with max_tokens", "export"])
 def test_they_trace_as_one_graph_that_is_as_wide_as_its_parts(how):
+    if "max" in how and torch.__version__ < (2, 7):
+        pytest.skip("torch 2.6 cannot trace max_tokens")
     torch.compiler.reset()
     module, form = Everything(), partial(ml.Layout, max_tokens=20) if "max" in how else torch.clone
     if how == "export":

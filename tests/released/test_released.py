@@ -33,6 +33,8 @@ PROGRAMS = sorted(HERE.glob("*/programs/*.py"))
 
 
 def load(file):
+    if file in FILES[3:]:  # They hold models that this version of transformers pickled.
+        pytest.importorskip("transformers", minversion="5.27")
     return torch.load(io.BytesIO(lzma.decompress(file.read_bytes())), weights_only=False)
 
 

@@ -36,7 +36,7 @@ def attend_rows(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, grid: Grid) -
         # If only distances matter, the blocks are all alike and share one mask.
         first_key = 0 if scoring.causal and scoring.bias is None else near.start * size
         place = grid.block(first_key + (i - near.start) * size, first_key)
-        own = scoring._replace(pair_mask=masks(i, near), pair_bias=biases(i, near))
+        own = scoring.with_pairs(masks(i, near), biases(i, near))
         out.append(_attend(block, k, v, own, place))
     return torch.cat(out, dim=1)
 

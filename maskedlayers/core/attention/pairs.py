@@ -1,6 +1,7 @@
 """Self-attention's `pair_mask` and `pair_bias`, cut to the rectangles that the kernel is given."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import torch
@@ -51,26 +52,23 @@ class Pairs:
         )
 
     def _cut(self, scoring: Scoring, key: Hashable, gather: Callable) -> list[Scoring]:
-        cuts = [self._gathered(name, key, gather) for name in self._given]
-        options: list[Any] = [
-            dict(zip(self._given, own, strict=True)) for own in zip(*cuts, strict=True)
-        ]
-        return [scoring._replace(**own) for own in options]
+        cuts = [self._gather_once(name, key, gather) for name in self._given]
+        each = [dict(zip(self._given, own, strict=True)) for own in zip(*cuts, strict=True)]
+        return [scoring.with_pairs(own.get("pair_mask"), own.get("pair_bias")) for own in each]
 
-    def _gathered(self, name: str, key: Hashable, gather: Callable) -> list[Tensor]:
-        """For each rectangle, (rows, heads or 1, queries, keys)."""
-        given = self._given[name]
-
-        def make() -> list[Tensor]:
-            parts = gather(plain(given))
-            if name == "pair_mask":  # Only now, as the padding may hold anything.
-                parts = [self._as_bool(part) for part in parts]
-            return [part[:, None] if part.ndim == 3 else part.movedim(3, 1) for part in parts]
-
+    def _gather_once(self, name: str, key: Hashable, gather: Callable) -> list[Tensor]:
+        given, make = self._given[name], partial(self._gather, name, gather)
         if not isinstance(given, SharedPairs):
             return make()
         # Weights are recorded without gradients, and the layer must not be given that result.
         return given.memo((key, torch.is_grad_enabled()), make)
+
+    def _gather(self, name: str, gather: Callable) -> list[Tensor]:
+        """For each rectangle, (rows, heads or 1, queries, keys)."""
+        parts = gather(plain(self._given[name]))
+        if name == "pair_mask":  # Only now, as the padding may hold anything.
+            parts = [self._as_bool(part) for part in parts]
+        return [part[:, None] if part.ndim == 3 else part.movedim(3, 1) for part in parts]
 
     def _as_bool(self, mask: Tensor) -> Tensor:
         if mask.dtype == torch.bool:

@@ -78,13 +78,16 @@ class Scoring(NamedTuple):
     """That of one rectangle, (rows, heads or 1, queries, keys), as is `pair_bias`."""
     pair_bias: Tensor | None = None
 
-    @property
+    def with_pairs(self, pair_mask: Tensor | None, pair_bias: Tensor | None) -> "Scoring":
+        *options, _, _ = self  # torch 2.6 cannot trace `_replace`.
+        return Scoring(*options, pair_mask, pair_bias)  # type: ignore[call-arg, arg-type]
+
     def has_bias(self) -> bool:
         return self.bias is not None or self.pair_bias is not None
 
     def sight(self, grid: Grid, q: Tensor, k: Tensor) -> Sight:
         """For (rows, time, ...) queries and keys. It has a mask only if nothing else will do."""
-        if self.has_bias:
+        if self.has_bias():
             mask = self.biased(grid, q, k)
             sees = (mask != -torch.inf).any(-1, keepdim=True)
             return Sight(torch.where(sees, mask, 0).contiguous(), sees=sees)

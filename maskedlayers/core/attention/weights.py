@@ -17,7 +17,7 @@ def _weights_of_rows(q: Tensor, k: Tensor, grid: Grid, scoring: Scoring) -> Tens
     q, k = widen(q), widen(k).repeat_interleave(q.shape[2] // k.shape[2], dim=2)
     scores = einsum(q, k, "rows queries heads dim, rows keys heads dim -> rows heads queries keys")
     scores = scores * (scoring.scale or q.shape[-1] ** -0.5)
-    if not scoring.has_bias or not scores.numel():
+    if not scoring.has_bias() or not scores.numel():
         return safe_softmax(scores, scoring.allowed(grid, q, k), -1)
     return safe_softmax(scores + scoring.biased(grid, q, k), None, -1)
 

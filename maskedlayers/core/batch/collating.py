@@ -132,7 +132,7 @@ def join_batches(
 
 def _mask_of(batch: Any, first: Any, number: int) -> Tensor:
     """That of one of `join_batches`' batches, once it is known to go with the `first`."""
-    if not isinstance(batch, tuple | list) or len(batch) != 2:
+    if not isinstance(batch, (tuple, list)) or len(batch) != 2:
         raise TypeError(f"batch {number} must be a pair (x, mask), got {describe(batch)}")
     (x, mask), other = batch, first[0]
     if isinstance(mask, Layout) and mask.has_documents:

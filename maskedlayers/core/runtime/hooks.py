@@ -20,7 +20,9 @@ _HOLDERS = ("ParameterDict", "ParameterList", "BufferDict")  # The last is peft'
 def kind_of(module: nn.Module) -> type[nn.Module]:
     """The class whose `forward` runs, so that a subclass counts only if it computes the same."""
     kind = type(module)
-    return kind if kind in _FORWARDS else next(k for k in kind.__mro__ if "forward" in k.__dict__)
+    if kind in _FORWARDS:
+        return kind
+    return next(k for k in kind.__mro__ if k is not object and "forward" in k.__dict__)
 
 
 def home_of(code: object) -> str:

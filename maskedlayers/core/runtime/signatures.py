@@ -1,14 +1,12 @@
-"""Reading a function's parameters."""
+"""`inspect.signature`, although an annotation may name what only a type checker imports."""
 
 import inspect
 import sys
-from collections.abc import Callable
+from functools import partial
 
+if sys.version_info >= (3, 14):
+    from annotationlib import Format
 
-def signature_of(function: Callable) -> inspect.Signature:
-    """`inspect.signature`, although an annotation may name what only a type checker imports."""
-    if sys.version_info >= (3, 14):
-        from annotationlib import Format
-
-        return inspect.signature(function, annotation_format=Format.FORWARDREF)
-    return inspect.signature(function)
+    signature_of = partial(inspect.signature, annotation_format=Format.FORWARDREF)
+else:
+    signature_of = inspect.signature
