@@ -18,7 +18,7 @@ demo: $(VENV)/.demo ## Train an encoder, a GPT and a custom layer on toy tasks
 test: $(VENV)/.dev ## Run the tests, the doctests, the docs' code and the examples, offline
 	$(PYTEST) -n auto --maxprocesses 4 --dist worksteal
 
-test-quick: $(VENV)/.dev ## Run the tests of eager mode on their main path, in about a minute
+test-quick: $(VENV)/.dev ## Run the tests of eager mode on their main path, in under a minute
 	$(PYTEST) -n auto --maxprocesses 4 --dist worksteal --quick
 
 test-weekly: $(VENV)/.dev ## Compile and export each layer on its own, and train the slow examples
