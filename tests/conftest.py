@@ -1,3 +1,4 @@
+import gc
 import re
 from contextlib import nullcontext
 
@@ -13,6 +14,7 @@ from tests.accelerator import device as simulated
 from tests.accelerator.flash import standing_in
 
 torch.set_num_threads(1)  # The tensors are tiny, and the tests run in parallel.
+gc.set_threshold(100_000)  # By default, collecting takes a sixth of the time of tracing.
 collect_ignore_glob = ["released/[0-9]*/*"]  # Programs, which test_released.py runs.
 PATHS = ["small", "large", "static", "bounded"]
 

@@ -24,7 +24,6 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.utils import backend_registration
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 NAME = "simulated"
 SUPPORTED = hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
@@ -144,13 +143,26 @@ _INDEXING = {"_index_put_impl_", "index", "index_put_"}
 _TAKE_NUMBERS = {"_index_put_impl_", "fill_", "index_fill_", "masked_fill_", "where"}
 
 
+def _mapped(kinds, function, value):
+    """As `tree_map_only`, whose generality would take most of an operator's time."""
+    if isinstance(value, kinds):
+        return function(value)
+    if isinstance(value, tuple | list):
+        return type(value)([_mapped(kinds, function, each) for each in value])
+    if isinstance(value, dict):
+        return {key: _mapped(kinds, function, each) for key, each in value.items()}
+    return value
+
+
 def _refuse_cpu_tensors(op, name, args, kwargs):
     if name == "_pack_padded_sequence":  # Its lengths belong on the host.
         return
     operands = [args[0], args[2:]] if name in _INDEXING else [args, kwargs]
     takes_numbers = name in _TAKE_NUMBERS or torch.Tag.pointwise in op.tags
-    for each in tree_leaves(operands):
-        if not isinstance(each, Tensor) or _is_here(each):
+    tensors = []
+    _mapped(Tensor, tensors.append, operands)
+    for each in tensors:
+        if _is_here(each):
             continue
         is_target = each is args[0] and (op._schema.is_mutable or name in _INDEXING)
         is_number = takes_numbers and each.ndim == 0 and not is_target
@@ -186,7 +198,7 @@ def _run(op, name, /, *args, **kwargs):
         views.append((value, _host_view(value)))
         return views[-1][1]
 
-    args, kwargs = tree_map_only((Tensor, torch.device), to_host, (args, kwargs))
+    args, kwargs = _mapped((Tensor, torch.device), to_host, (args, kwargs))
     # A number that stood for a tensor arrives as a number, which only another overload may take.
     pairs = zip(args, op._schema.arguments, strict=False)
     unwrapped = any(
@@ -199,7 +211,7 @@ def _run(op, name, /, *args, **kwargs):
         written[id(view)] = tensor
         if (view.shape, view.data_ptr()) != (tensor.shape, tensor.data_ptr()):  # It was resized.
             _device_view(view, tensor)
-    return tree_map_only(
+    return _mapped(
         Tensor,
         lambda host: written[id(host)] if id(host) in written else _device_view(host),
         result,
@@ -210,9 +222,7 @@ def on_the_host(kernel):
     """A function of CPU tensors, as a kernel of this device."""
 
     def run(*args, **kwargs):
-        return tree_map_only(
-            Tensor, _device_view, kernel(*tree_map_only(Tensor, _host_view, args), **kwargs)
-        )
+        return _mapped(Tensor, _device_view, kernel(*_mapped(Tensor, _host_view, args), **kwargs))
 
     return run
 
@@ -260,7 +270,7 @@ def _autocast(op, /, *args, **kwargs):
         return x.to(torch.get_autocast_dtype(NAME)) if eligible else x
 
     with torch.autocast(NAME, enabled=False):
-        return op(*tree_map_only(Tensor, lower, args), **kwargs)
+        return op(*_mapped(Tensor, lower, args), **kwargs)
 
 
 # Torch's RNNs expect these two of every accelerator. The last result is a workspace, unused here.
