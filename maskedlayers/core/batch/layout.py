@@ -42,8 +42,9 @@ class Layout:
     the id differs from that of the row's previous real token.
 
     With `max_tokens`, the mask is never read, and the layers compute that many tokens however many
-    are real. Every shape is then fixed, so one CUDA graph, compiled graph or ONNX file skips the
-    padding of any mask. More real tokens than that are an error.
+    are real. Every shape is then fixed, so one CUDA graph or compiled graph skips the padding of
+    any mask. More real tokens than that are an error. An ONNX file skips the padding too, but it
+    computes the larger of `max_tokens` and the real count, so its inner shapes follow the mask.
 
     `layout & keep` makes padding of the tokens where the mask `keep` is False. It keeps every
     document, even one that ends up empty.
